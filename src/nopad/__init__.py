@@ -1,0 +1,91 @@
+"""Deep-learning operators for ragged and sparse data, in NumPy and PyTorch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from nopad.cpu.threads import get_num_threads, set_num_threads
+from nopad.tensors.ragged import Ragged
+
+if TYPE_CHECKING:
+    from nopad.ops.crf import (
+        crf_constraints as crf_constraints,
+        crf_decode as crf_decode,
+        crf_loss as crf_loss,
+        crf_marginals as crf_marginals,
+        crf_nbest as crf_nbest,
+    )
+    from nopad.ops.ctc import (
+        CTCStream as CTCStream,
+        ctc_align as ctc_align,
+        ctc_beam_search as ctc_beam_search,
+        ctc_greedy_decode as ctc_greedy_decode,
+        ctc_loss as ctc_loss,
+        edit_distance as edit_distance,
+    )
+    from nopad.ops.dot import dot as dot, to_format as to_format
+    from nopad.ops.rnn import FrozenRNN as FrozenRNN
+    from nopad.ops.sequence import (
+        broadcast_tensors as broadcast_tensors,
+        from_steps as from_steps,
+        rank_table as rank_table,
+        sequence_concat as sequence_concat,
+        sequence_expand as sequence_expand,
+        sequence_merge as sequence_merge,
+        sequence_pool as sequence_pool,
+        sequence_reverse as sequence_reverse,
+        sequence_softmax as sequence_softmax,
+        sequence_split as sequence_split,
+        to_steps as to_steps,
+    )
+    from nopad.ops.take import take as take
+    from nopad.tensors.row_sparse import RowSparse as RowSparse
+
+__version__ = "0.1.0"
+
+# Operators load on first use, which keeps Numba, SciPy and torch out of `import nopad`.
+_LAZY_NAMES = {
+    "nopad.ops.crf": ["crf_constraints", "crf_decode", "crf_loss", "crf_marginals", "crf_nbest"],
+    "nopad.ops.ctc": [
+        "CTCStream",
+        "ctc_align",
+        "ctc_beam_search",
+        "ctc_greedy_decode",
+        "ctc_loss",
+        "edit_distance",
+    ],
+    "nopad.ops.dot": ["dot", "to_format"],
+    "nopad.ops.rnn": ["FrozenRNN"],
+    "nopad.ops.sequence": [
+        "broadcast_tensors",
+        "from_steps",
+        "rank_table",
+        "sequence_concat",
+        "sequence_expand",
+        "sequence_merge",
+        "sequence_pool",
+        "sequence_reverse",
+        "sequence_softmax",
+        "sequence_split",
+        "to_steps",
+    ],
+    "nopad.ops.take": ["take"],
+    "nopad.tensors.row_sparse": ["RowSparse"],
+}
+_SUBPACKAGES = ["compat", "data", "io", "nn"]
+_MODULE_OF = {name: module for module, names in _LAZY_NAMES.items() for name in names}
+
+__all__ = ["Ragged", "get_num_threads", "set_num_threads"]
+__all__ += list(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return import_module(f"nopad.{name}")
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'nopad' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(_MODULE_OF[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_SUBPACKAGES])

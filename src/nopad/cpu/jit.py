@@ -1,0 +1,174 @@
+"""The compile policy: lazy, cached on disk, without the GIL, allocation or fast-math.
+
+Kernel code is ordinary Numba, marked by one of:
+
+- `@serial`: called from Python, on the calling thread. `launch.kernel` is its threaded twin.
+- `@inline` and `@subroutine`: called from other kernel code, with positional arguments.
+
+Only an entry point is optimised and turned into machine code, once, together with all it calls.
+Left to itself, Numba does both again at every level of the call tree.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import llvmlite.binding as llvm
+from numba import typeof, types
+from numba._dispatcher import compute_fingerprint
+from numba.core import codegen, compiler
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.core.typing import templates
+from numba.extending import lower_builtin
+
+from nopad.cpu import cache, target
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_log = logging.getLogger("nopad")
+
+
+class _Fragment(codegen.JITCodeLibrary):
+    """The code of a helper, kept as plain IR until an entry point links it in."""
+
+    inlining: str
+
+    def add_ir_module(self, module: Any) -> None:
+        for function in module.functions:
+            if not function.is_declaration and not function.linkage:
+                function.attributes.add(self.inlining)
+        super().add_ir_module(module)
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _Program(codegen.JITCodeLibrary):
+    """The code of an entry point."""
+
+    def _optimize_final_module(self) -> None:
+        # Private helpers lose their unused arguments, and cannot clash with another cached file's.
+        for function in self._final_module.functions:
+            if function.linkage == llvm.Linkage.linkonce_odr:
+                function.linkage = "internal"
+        super()._optimize_final_module()
+
+
+def _compile(function: Callable[..., Any], signature: tuple[Any, ...], inlining: str = "") -> Any:
+    """Compile an entry point or, given an LLVM inlining attribute, a helper."""
+    flags = compiler.Flags()
+    flags.nrt = False  # no reference counts, and allocation is a compile error
+    flags.error_model = "numpy"
+    flags.boundscheck = target.CHECK_BOUNDS
+    flags.release_gil = flags.no_cfunc_wrapper = flags.no_rewrites = True
+    flags.no_compile = flags.no_cpython_wrapper = bool(inlining)
+    context = cpu_target.target_context
+    library = (_Fragment if inlining else _Program)(context.codegen(), function.__qualname__)
+    library.inlining = inlining
+    library.enable_object_caching()
+    return compiler.compile_extra(
+        cpu_target.typing_context, context, function, signature, None, flags, {}, library
+    )
+
+
+def expose(
+    function: Callable[..., Any],
+    result_type: Callable[[tuple[Any, ...]], Any],
+    emit: Callable[..., Any],
+    patterns: tuple[tuple[Any, ...], ...] = ((types.VarArg(types.Any),),),
+) -> None:
+    """Let kernel code call `function`: `result_type` types a call, and `emit` writes its IR."""
+
+    def generic(_: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if keywords:
+            raise TypeError(f"{function.__name__} takes positional arguments in kernel code.")
+        args = tuple(map(types.unliteral, args))
+        result = result_type(args)
+        return None if result is None else result(*args)
+
+    members = {"key": staticmethod(function), "generic": generic}
+    template = type(function.__name__, (templates.AbstractTemplate,), members)
+    templates.infer_global(function, types.Function(template))
+    for pattern in patterns:
+        lower_builtin(function, *pattern)(emit)
+
+
+def _helper(function: Function, inlining: str) -> Function:
+    versions: dict[tuple[Any, ...], Any] = {}
+
+    def result_type(args: tuple[Any, ...]) -> Any:
+        if args not in versions:
+            versions[args] = _compile(function, args, inlining)
+        return versions[args].signature.return_type
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        compiled = versions[signature.args]
+        context.add_linking_libs([compiled.library])
+        return context.call_internal(builder, compiled.fndesc, compiled.signature, values)
+
+    expose(function, result_type, emit)
+    return function
+
+
+def inline(function: Function) -> Function:
+    """Mark a small helper, to be merged into each caller."""
+    return _helper(function, "alwaysinline")
+
+
+def subroutine(function: Function) -> Function:
+    """Mark a large helper, of which an entry point gets one copy however often it calls it."""
+    return _helper(function, "noinline")
+
+
+class EntryPoint:
+    """A function compiled on first use, once per combination of dtypes and ranks.
+
+    Arguments are C-contiguous arrays, numbers, None, and tuples or named tuples of those.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.versions: dict[tuple[Any, ...], Any] = {}
+        self._entries: dict[bytes, Callable[..., Any]] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        fingerprint = compute_fingerprint(args)
+        entry = self._entries.get(fingerprint)
+        if entry is None:
+            signature = tuple(_canonical(typeof(arg)) for arg in args)
+            entry = self._entries[fingerprint] = self.version(signature).entry_point
+        return entry(*args)
+
+    def version(self, signature: tuple[Any, ...]) -> Any:
+        """The code for these argument types: from memory, from the disk, or newly compiled."""
+        with global_compiler_lock:
+            if signature not in self.versions:
+                module, name = self.function.__module__, self.function.__qualname__
+                path = cache.path_for(module, name, signature)
+                compiled = cache.load(path)
+                if compiled is None:
+                    _log.info("compiling %s.%s, to be cached in %s", module, name, path.parent)
+                    compiled = _compile(self.function, signature)
+                    cache.save(path, compiled)
+                self.versions[signature] = compiled
+            return self.versions[signature]
+
+
+def serial(function: Callable[..., Any]) -> EntryPoint:
+    """Mark a function that Python calls directly. It may return numbers, but no array."""
+    return EntryPoint(function)
+
+
+def _canonical(kind: Any) -> Any:
+    """Drop the read-only flag, which would otherwise multiply the versions to compile."""
+    if isinstance(kind, types.Array):
+        if kind.layout != "C":
+            raise TypeError(f"Kernels take C-contiguous arrays, not {kind}. Use to_host.")
+        return kind.copy(readonly=False)
+    if isinstance(kind, types.BaseTuple):
+        members = [_canonical(member) for member in kind]
+        return types.BaseTuple.from_types(members, getattr(kind, "instance_class", None))
+    return kind

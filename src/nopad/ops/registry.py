@@ -1,0 +1,71 @@
+"""Registration of operators with `torch.library`, as `torch.ops.nopad.*`.
+
+`Library.define` is used rather than `custom_op`, whose first call imports Dynamo and takes seconds.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+import nopad.tensors.pytree  # noqa: F401
+from nopad.tensors.arrays import to_host
+
+_LIBRARY = torch.library.Library("nopad", "FRAGMENT")
+
+
+def define(
+    schema: str,
+    *,
+    cpu: Callable[..., Any],
+    fake: Callable[..., Any],
+    save: Callable[..., None] | None = None,
+    backward: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
+    """Register an operator, and return it.
+
+    Args:
+        schema: Its name and signature, in torch's notation.
+        cpu: The function that also serves NumPy callers. Tensors reach it as contiguous arrays,
+            and the arrays that it returns must be new ones.
+        fake: Returns empty tensors with the shapes of the results.
+        save: `(ctx, inputs, output)`: keeps what `backward` needs.
+        backward: `(ctx, *gradients)`: returns a gradient or None per input. To be traceable, it
+            calls other registered operators rather than kernels.
+    """
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, lambda *args: _to_tensors(cpu(*map(_to_arrays, args))), "CPU")
+    torch.library.register_fake(f"nopad::{name}", fake, lib=_LIBRARY)
+    if backward is not None:
+        torch.library.register_autograd(
+            f"nopad::{name}", _first_order(name, backward), setup_context=save, lib=_LIBRARY
+        )
+    return getattr(torch.ops.nopad, name).default
+
+
+def _first_order(name: str, backward: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(ctx: Any, *gradients: Any) -> Any:
+        # `once_differentiable` can miss this, and the second derivative is then silently wrong.
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{name}: second derivatives are not supported. Do not pass create_graph=True."
+            )
+        return backward(ctx, *gradients)
+
+    return checked
+
+
+def _to_arrays(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        # Torch makes the copy, if any: it is threaded, and fills a broadcast gradient faster.
+        return to_host(value.contiguous())
+    return [_to_arrays(item) for item in value] if isinstance(value, list) else value
+
+
+def _to_tensors(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value)
+    if isinstance(value, list):
+        return [_to_tensors(item) for item in value]
+    return tuple(map(_to_tensors, value)) if isinstance(value, tuple) else value

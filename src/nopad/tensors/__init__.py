@@ -1,0 +1,1 @@
+"""Array types and argument checks, for NumPy and torch alike. Nothing here compiles."""

@@ -1,0 +1,297 @@
+"""`Ragged`: a dense array of rows, and the offsets that cut it into sequences."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from nopad.tensors import offsets as plans
+from nopad.tensors.arrays import (
+    Array,
+    HostArray,
+    dtype_name,
+    full,
+    is_torch,
+    is_traced,
+    like,
+    namespace,
+    to_host,
+    to_torch,
+)
+from nopad.tensors.checks import as_array, as_int, as_integers, check_shape, first_outside
+
+
+class Ragged:
+    """A batch of sequences of different lengths, stored end to end with no padding.
+
+    Args:
+        values: `(rows, ...)`, a NumPy array or a torch tensor. It is never copied.
+        *offsets: One vector per level, outermost first. Each rises from 0; the last ends at the
+            number of rows, and any other at the number of sequences in the next. They are copied
+            to int64 on the host: a CPU tensor beside a tensor, else a read-only array.
+
+    Example:
+        >>> words = Ragged(np.array([5, 6, 7]), [0, 2, 2, 3])
+        >>> len(words), words.lengths, words[0]
+        (3, array([2, 0, 1]), array([5, 6]))
+    """
+
+    __module__ = "nopad"  # pickles name the public path, which never moves
+    __slots__ = ("_lod", "_values")
+    _values: Array
+    _lod: tuple[Array, ...]
+
+    def __init__(self, values: Any, *offsets: Any) -> None:
+        if not offsets:
+            raise TypeError("Ragged: offsets are missing. Pass them, or use Ragged.from_lengths.")
+        values = _as_rows("Ragged", values)
+        lod = [as_integers("Ragged", "offsets", _listed(level, values)) for level in offsets]
+        if is_traced(values):
+            lod = [to_torch(level).cpu().clone() for level in lod]
+        else:
+            lod = [to_host(level).copy() for level in lod]
+            check_lod("Ragged", lod, values.shape[0])
+        self._values, self._lod = values, _beside(values, lod)
+
+    @staticmethod
+    def from_lengths(values: Any, lengths: Any) -> "Ragged":
+        """Cut `values` into consecutive sequences of the given lengths."""
+        op = "Ragged.from_lengths"
+        values = _as_rows(op, values)
+        lengths = as_integers(op, "lengths", _listed(lengths, values))
+        check_shape(op, "lengths", lengths, "sequences")
+        if is_traced(values):
+            ends = to_torch(lengths).cpu().cumsum(0)
+            return trusted(values, [namespace(ends).cat([ends.new_zeros(1), ends])])
+        offsets = plans.from_lengths(to_host(lengths))
+        plans.check_offsets(op, "the running sum of lengths", offsets, values.shape[0])
+        return trusted(values, [offsets])
+
+    @staticmethod
+    def from_list(arrays: Iterable[Any]) -> "Ragged":
+        """Join `(length, ...)` arrays, a sequence each. A list of `Ragged` adds an outer level."""
+        op = "Ragged.from_list"
+        items = list(arrays)
+        depths = {len(item.lod) if isinstance(item, Ragged) else 0 for item in items}
+        if len(depths) > 1:
+            raise ValueError(f"{op}: items must have equally many levels, not {sorted(depths)}.")
+        depth = max(depths, default=0)
+        values = _join(op, [item.values for item in items] if depth else items)
+        lengths = [np.array([len(item) for item in items], np.int64)]
+        for level in range(depth):
+            parts = [plans.to_lengths(to_host(item.lod[level])) for item in items]
+            lengths.append(np.concatenate(parts))
+        return trusted(values, [plans.from_lengths(level) for level in lengths])
+
+    @staticmethod
+    def from_padded(padded: Any, lengths: Any) -> "Ragged":
+        """Keep the first `lengths[i]` steps of `padded[i]`; `padded` is `(batch, steps, ...)`."""
+        op = "Ragged.from_padded"
+        padded = as_array(op, "padded", padded)
+        check_shape(op, "padded", padded, "batch", "steps", *padded.shape[2:])
+        lengths = to_host(as_integers(op, "lengths", lengths))
+        check_shape(op, "lengths", lengths, padded.shape[0])
+        if (bad := first_outside(lengths, 0, padded.shape[1] + 1)) is not None:
+            raise ValueError(
+                f"{op}: sequence {bad} has length {lengths[bad]}, but padded has "
+                f"{padded.shape[1]} steps. padded must be (batch, steps, ...)."
+            )
+        offsets = plans.from_lengths(lengths)
+        return trusted(padded[plans.padded_positions(offsets)], [offsets])
+
+    @property
+    def values(self) -> Array:
+        """The rows of all sequences, end to end."""
+        return self._values
+
+    @property
+    def lod(self) -> tuple[Array, ...]:
+        """The offsets of every level, outermost first."""
+        return self._lod
+
+    @property
+    def offsets(self) -> Array:
+        """The innermost offsets, which count rows."""
+        return self._lod[-1]
+
+    @property
+    def lengths(self) -> Array:
+        """The number of rows in each innermost sequence."""
+        return plans.to_lengths(self._lod[-1])
+
+    def with_values(self, values: Any) -> "Ragged":
+        """The same sequences, holding other rows."""
+        values = _as_rows("Ragged.with_values", values)
+        if values.shape[0] != self._values.shape[0]:
+            raise ValueError(
+                f"Ragged.with_values: values has {values.shape[0]} rows, but the sequences cover "
+                f"{self._values.shape[0]}. For other lengths, build a new Ragged."
+            )
+        return trusted(values, self._lod)
+
+    def with_lod(self, *offsets: Any) -> "Ragged":
+        """The same rows, cut by other offsets."""
+        return Ragged(self._values, *offsets)
+
+    def to_padded(self, pad_value: Any = 0, *, length: int | None = None) -> Array:
+        """Stack the innermost sequences as `(batch, length, ...)`; the longest sets the default.
+
+        `pad_value` is one number, or anything that broadcasts to a row.
+        """
+        op = "Ragged.to_padded"
+        offsets = to_host(self.offsets)
+        lengths = plans.to_lengths(offsets)
+        longest = int(lengths.max(initial=0))
+        length = longest if length is None else as_int(op, "length", length, least=0)
+        if length < longest:
+            raise ValueError(
+                f"{op}: length is {length}, but sequence {lengths.argmax()} has {longest} rows."
+            )
+        row_shape = tuple(self._values.shape[1:])
+        pad = as_array(op, "pad_value", pad_value)
+        sizes = zip(reversed(pad.shape), reversed(row_shape), strict=False)
+        if pad.ndim > len(row_shape) or any(size not in (1, want) for size, want in sizes):
+            raise ValueError(f"{op}: pad_value has shape {tuple(pad.shape)}; rows are {row_shape}.")
+        padded = full((len(lengths), length, *row_shape), 0, self._values)
+        padded[...] = pad_value if isinstance(pad_value, int | float) else like(pad, padded)
+        padded[plans.padded_positions(offsets)] = self._values
+        return padded
+
+    def to_list(self) -> list[Any]:
+        """The outermost items, as views: arrays, or `Ragged` with one level fewer."""
+        if len(self._lod) == 1 and is_torch(self._values) and len(self):
+            return list(self._values.split(self.lengths.tolist()))  # one backward node, not many
+        return [self[i] for i in range(len(self))]
+
+    def to(self, *args: Any, **kwargs: Any) -> "Ragged":
+        """Move or convert the values as `torch.Tensor.to` does. Offsets stay on the host."""
+        return trusted(to_torch(self._values).to(*args, **kwargs), self._lod)
+
+    def __len__(self) -> int:
+        return self._lod[0].shape[0] - 1
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.to_list())
+
+    def __getitem__(self, key: Any) -> Any:
+        """Index the outermost level by an integer, a slice, a mask or a vector of integers."""
+        count, host_lod = len(self), [to_host(level) for level in self._lod]
+        if isinstance(key, slice):
+            items = range(count)[key]
+            if items.step == 1:
+                lod, span = plans.narrow(host_lod, items.start, items.start + len(items))
+                return trusted(self._values[span], lod)
+            key = np.array(items, np.int64)
+        chosen = _as_items(key, count)
+        if chosen.ndim == 0:
+            lod, span = plans.narrow(host_lod, int(chosen), int(chosen) + 1)
+            return trusted(self._values[span], lod[1:]) if lod[1:] else self._values[span]
+        lod, rows = plans.select(host_lod, chosen)
+        return trusted(self._values[rows], lod)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ragged, (self._values, *self._lod)
+
+    def __repr__(self) -> str:
+        values = self._values
+        if not hasattr(values, "shape"):  # a pytree may hold any leaves
+            return f"Ragged({values!r}, {self._lod!r})"
+        kind = f"torch, {values.device}" if is_torch(values) else "numpy"
+        levels = [_abridge(level) for level in self._lod]
+        lengths = levels[0] if len(levels) == 1 else f"[{', '.join(levels)}]"
+        return f"Ragged({dtype_name(values)}{list(values.shape)}, {kind}, lengths={lengths})"
+
+
+def trusted(values: Array, lod: Iterable[Array]) -> Ragged:
+    """Build a `Ragged` from offsets known to be right, with no check and no copy."""
+    ragged = object.__new__(Ragged)
+    ragged._values, ragged._lod = values, _beside(values, lod)
+    return ragged
+
+
+def check_ragged(op: str, name: str, value: object) -> None:
+    if not isinstance(value, Ragged):
+        raise TypeError(
+            f"{op}: {name} must be a Ragged, not {type(value).__name__}. "
+            "Build one with Ragged.from_lengths, from_list or from_padded."
+        )
+
+
+def check_lod(op: str, lod: Sequence[HostArray], rows: int) -> None:
+    """Check every level, from the innermost out."""
+    total, unit = rows, "rows"
+    for level in reversed(range(len(lod))):
+        name = f"the offsets of level {level}" if len(lod) > 1 else "offsets"
+        plans.check_offsets(op, name, lod[level], total, unit)
+        total, unit = len(lod[level]) - 1, f"sequences of level {level}"
+
+
+def _beside(values: Array, lod: Iterable[Array]) -> tuple[Array, ...]:
+    """Give the offsets the kind of `values`."""
+    if is_torch(values):
+        import nopad.tensors.pytree  # noqa: F401  (torch may have loaded after this module)
+
+        return tuple([to_torch(level) for level in lod])
+    levels = tuple([to_host(level) for level in lod])
+    for level in levels:
+        level.setflags(write=False)
+    return levels
+
+
+def _as_rows(op: str, values: Any) -> Array:
+    values = as_array(op, "values", values)
+    if values.ndim == 0:
+        raise ValueError(f"{op}: values must have shape (rows, ...), but is a scalar.")
+    return values
+
+
+def _listed(integers: Any, values: Array) -> Any:
+    """Turn a list into a tensor under tracing, which must not meet NumPy."""
+    if isinstance(integers, list | tuple) and is_traced(values):
+        torch = sys.modules["torch"]
+        return torch.tensor(integers, device="cpu")
+    return integers
+
+
+def _join(op: str, items: list[Any]) -> Array:
+    arrays = [as_array(op, f"item {i}", item) for i, item in enumerate(items)]
+    # An empty list has no dtype or row shape of its own, so it gets no say in them.
+    typed = {
+        i: array for i, array in enumerate(arrays) if is_torch(array) or array.shape != (0,)
+    } or dict(enumerate(arrays))
+    if not typed:
+        return np.empty(0, np.float32)
+    first, model = next(iter(typed.items()))
+    for i, array in typed.items():
+        if is_torch(array) != is_torch(model):
+            raise TypeError(f"{op}: only one of items {first} and {i} is a tensor. Convert them.")
+        check_shape(op, f"item {i}", array, "length", *model.shape[1:])
+    return namespace(model).concatenate(list(typed.values()))
+
+
+def _as_items(key: Any, count: int) -> HostArray:
+    """Turn an integer, a mask or a vector of integers into indices in `[0, count)`."""
+    if isinstance(key, tuple):
+        raise TypeError("Ragged: only the outermost level can be indexed. Use r[i][j] or r.values.")
+    key = to_host(as_array("Ragged", "the index", key))
+    if key.ndim > 1:
+        raise IndexError(f"Ragged: the index must be a vector at most, but has shape {key.shape}.")
+    if key.dtype == bool:
+        if key.shape != (count,):
+            raise IndexError(
+                f"Ragged: the mask has shape {key.shape}, but there are {count} items."
+            )
+        return np.flatnonzero(key)
+    key = as_integers("Ragged", "the index", key)
+    if (bad := first_outside(key, -count, count)) is not None:
+        raise IndexError(f"Ragged: index {key.flat[bad]} is out of range for {count} items.")
+    return np.where(key < 0, key + count, key)
+
+
+def _abridge(offsets: Array) -> str:
+    if is_traced(offsets):
+        return "..."
+    lengths = [str(length) for length in plans.to_lengths(offsets).tolist()]
+    shown = lengths if len(lengths) <= 8 else [*lengths[:4], "...", *lengths[-3:]]
+    return f"[{', '.join(shown)}]"

@@ -1,0 +1,52 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+
+import nopad
+from nopad.cpu import threads
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seed_torch():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def use_threads(monkeypatch):
+    """A function that sets the thread count, and makes even the smallest job use them all."""
+    monkeypatch.setattr(threads, "_NANOSECONDS_PER_THREAD", 1e-3)
+    yield nopad.set_num_threads
+    nopad.set_num_threads(None)
+
+
+@pytest.fixture
+def run_python():
+    """A function that runs a new Python, with extra variables, and returns its output."""
+
+    def run(*args, **variables):
+        done = subprocess.run(
+            [sys.executable, *map(str, args)],
+            env={**os.environ, **{name: str(value) for name, value in variables.items()}},
+            cwd=Path(__file__).parents[1],
+            capture_output=True,
+            text=True,
+            timeout=900,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
