@@ -1,0 +1,96 @@
+"""Between `Ragged` and torch's `PackedSequence`.
+
+A packed batch is time-major: step 0 of every sequence, longest sequence first, then step 1 of
+those that have one, and so on. The layouts differ, so either direction is one gather.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from nopad.tensors import offsets as plans
+from nopad.tensors.arrays import HostArray, like, to_host, to_torch
+from nopad.tensors.ragged import Ragged, trusted
+
+
+def packed_plan(
+    batch_sizes: HostArray, sorted_indices: HostArray | None
+) -> tuple[HostArray, HostArray]:
+    """Plan an unpacking: `data[rows]`, cut at `offsets`, is the sequences in the caller's order.
+
+    `sorted_indices[k]` is the caller's index of the k-th longest sequence; None means k.
+
+    Example:
+        >>> packed_plan(np.array([2, 1]), np.array([1, 0]))
+        (array([0, 1, 3]), array([1, 0, 2]))
+    """
+    _check_layout(batch_sizes, sorted_indices)
+    count = int(batch_sizes[0]) if len(batch_sizes) else 0
+    ranks = np.arange(count) if sorted_indices is None else inverse(sorted_indices)
+    # A sequence is as long as the number of steps whose batch reaches its rank.
+    offsets = plans.from_lengths(np.searchsorted(-batch_sizes, -ranks))
+    sequences, steps = plans.padded_positions(offsets)
+    return offsets, plans.from_lengths(batch_sizes)[steps] + ranks[sequences]
+
+
+def inverse(permutation: HostArray) -> HostArray:
+    """The gather that undoes another: `data[rows][inverse(rows)]` is `data`."""
+    undo = np.empty(len(permutation), np.int64)
+    undo[permutation] = np.arange(len(permutation))
+    return undo
+
+
+def from_packed(packed: Any) -> Ragged:
+    op = "Ragged.from_packed"
+    if not hasattr(packed, "batch_sizes"):
+        raise TypeError(f"{op}: packed must be a PackedSequence, not {type(packed).__name__}.")
+    data, order = packed.data, packed.sorted_indices
+    batch_sizes = to_host(packed.batch_sizes)
+    if batch_sizes.sum() != len(data):
+        raise ValueError(
+            f"{op}: batch_sizes add up to {batch_sizes.sum()}, but data has {len(data)} rows."
+        )
+    offsets, rows = packed_plan(batch_sizes, None if order is None else to_host(order))
+    return trusted(data.index_select(0, like(rows, data)), [offsets])
+
+
+def to_packed(ragged: Ragged) -> Any:
+    from torch.nn.utils.rnn import PackedSequence
+
+    op = "Ragged.to_packed"
+    if len(ragged.lod) > 1:
+        raise ValueError(
+            f"{op}: a PackedSequence has one level, but this has {len(ragged.lod)}. "
+            "Keep the innermost with r.with_lod(r.offsets)."
+        )
+    lengths = plans.to_lengths(to_host(ragged.offsets))
+    if not len(lengths) or not lengths.all():
+        culprit = f"sequence {lengths.argmin()}" if len(lengths) else "the batch"
+        raise ValueError(
+            f"{op}: {culprit} is empty, which a PackedSequence cannot express. "
+            "Drop empty sequences with r[r.lengths > 0]."
+        )
+    order = np.argsort(-lengths, kind="stable")
+    batch_sizes = np.searchsorted(-lengths[order], -np.arange(lengths.max()))
+    _, rows = packed_plan(batch_sizes, order)
+    values = to_torch(ragged.values)
+    data = values.index_select(0, like(inverse(rows), values))
+    return PackedSequence(
+        data, to_torch(batch_sizes), like(order, data), like(inverse(order), data)
+    )
+
+
+def _check_layout(batch_sizes: HostArray, sorted_indices: HostArray | None) -> None:
+    """Anyone can build a `PackedSequence` by hand, and torch checks none of this."""
+    remedy = "Build it with torch.nn.utils.rnn.pack_sequence."
+    if batch_sizes.ndim != 1 or (np.diff(batch_sizes, append=1) > 0).any():
+        raise ValueError(
+            "PackedSequence: batch_sizes must be a vector of positive sizes that never rise, "
+            f"but is {batch_sizes}. {remedy}"
+        )
+    count = int(batch_sizes[0]) if len(batch_sizes) else 0
+    if sorted_indices is not None and not np.array_equal(np.sort(sorted_indices), np.arange(count)):
+        raise ValueError(
+            f"PackedSequence: sorted_indices must order all {count} sequences, "
+            f"but is {sorted_indices}. {remedy}"
+        )
