@@ -1,0 +1,43 @@
+"""`Embedding`: torch's module, on our look-up and its gradients."""
+
+from typing import Any
+
+import torch
+
+from nopad.ops.take import autograd
+from nopad.tensors.checks import as_integers, check_shape, on_one_device
+from nopad.tensors.ragged import Ragged
+
+
+# DistributedDataParallel expects sparse gradients only from instances of torch's class.
+class Embedding(torch.nn.Embedding):
+    """A table of vectors, with the constructor, options and `state_dict` of `torch.nn.Embedding`.
+
+    It also takes a `Ragged` of ids, and then returns one. With `sparse=True` the gradient is
+    coalesced, and its cost follows the number of ids, not the size of the table.
+
+    Example:
+        >>> ids = Ragged.from_lengths(torch.tensor([4, 0, 4]), [2, 1])
+        >>> Embedding(5, 8)(ids)
+        Ragged(float32[3, 8], torch, cpu, lengths=[2, 1])
+    """
+
+    def forward(self, input: Any) -> Any:
+        if isinstance(input, Ragged):
+            return input.with_values(self._look_up(input.values))
+        return self._look_up(input)
+
+    def _look_up(self, ids: Any) -> torch.Tensor:
+        ids = as_integers("Embedding", "input", ids)
+        weight, ids = on_one_device("Embedding", weight=self.weight, input=ids).values()
+        check_shape("Embedding", "weight", weight, "num_embeddings", "embedding_dim")
+        if self.max_norm is not None:
+            # Checked first, so that a bad id changes no row.
+            rows = autograd.take_positions(ids, weight.shape[0], "embedding")
+            torch.embedding_renorm_(weight.detach(), rows, self.max_norm, self.norm_type)
+        frozen_row = self.padding_idx
+        if frozen_row is not None and frozen_row < 0:  # set after construction
+            frozen_row += self.num_embeddings
+        return autograd.take(
+            weight, ids, 0, "embedding", self.sparse, frozen_row, self.scale_grad_by_freq
+        )

@@ -1,0 +1,62 @@
+"""`take`: its meaning, and the checks of shapes and dtypes."""
+
+from typing import Any
+
+from nopad.ops.take import cpu
+from nopad.tensors.arrays import is_torch, to_host
+from nopad.tensors.checks import as_array, as_int, as_integers, check_choice, on_one_device
+from nopad.tensors.ragged import Ragged
+
+_MODES = ("raise", "clip", "wrap")
+
+
+def take(
+    a: Any, indices: Any, axis: int = 0, *, mode: str = "raise", sparse_grad: bool = False
+) -> Any:
+    """Pick entries along an axis, as `numpy.take` does.
+
+    Args:
+        a: An array of any numeric or bool dtype, or a sparse matrix whose rows to pick.
+        indices: Integers of any shape, or a `Ragged` of them for axis 0. A sparse `a` takes a
+            vector.
+        axis: The axis of `a`, of size K. A negative one counts from the end.
+        mode: "raise" accepts `[-K, K)`, so -1 is the last. "clip" clamps to `[0, K - 1]`, so -1 is
+            the first. "wrap" takes the remainder by K.
+        sparse_grad: Give the tensor `a` a row-sparse gradient, for axis 0. Either kind of gradient
+            adds up repeats in order.
+
+    Returns:
+        `a.shape[:axis] + indices.shape + a.shape[axis + 1 :]`, in the dtype of `a`. It is a
+        `Ragged` if `indices` is, and CSR if `a` is sparse.
+
+    Raises:
+        IndexError: If an index is out of range, or the axis is empty.
+
+    Example:
+        >>> take([[1, 2], [3, 4], [5, 6]], [-1, 0]).tolist()
+        [[5, 6], [1, 2]]
+    """
+    check_choice("take", "mode", mode, _MODES)
+    a = as_array("take", "a", a)
+    axis = _as_axis(axis, a.ndim)
+    if axis and (sparse_grad or isinstance(indices, Ragged)):
+        needs = "sparse_grad=True" if sparse_grad else "a Ragged of indices"
+        raise ValueError(f"take: {needs} needs axis 0, but axis is {axis}. Move that axis first.")
+    if isinstance(indices, Ragged):
+        return indices.with_values(take(a, indices.values, mode=mode, sparse_grad=sparse_grad))
+    indices = as_integers("take", "indices", indices)
+    if is_torch(a) or is_torch(indices):
+        from nopad.ops.take import autograd
+
+        a, indices = on_one_device("take", a=a, indices=indices).values()
+        return autograd.take(a, indices, axis, mode, bool(sparse_grad))
+    return cpu.take(to_host(a), to_host(indices), axis, mode)
+
+
+def _as_axis(axis: Any, rank: int) -> int:
+    axis = as_int("take", "axis", axis)
+    if not -rank <= axis < rank:
+        raise ValueError(
+            f"take: axis is {axis}, but a has {rank} axes, so it must be in [{-rank}, {rank})."
+        )
+    return axis % rank

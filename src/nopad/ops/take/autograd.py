@@ -1,0 +1,119 @@
+"""`take` for tensors. `nn.Embedding` is the same operator, with more options for its gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nopad.ops import registry
+from nopad.ops.take import cpu
+from nopad.ops.take.indices import resolve
+
+# NumPy lacks this dtype, and converting a whole table would cost far more than the look-up.
+_COPIED_AS = {torch.bfloat16: torch.int16}
+
+
+def take(
+    a: Tensor,
+    indices: Tensor,
+    axis: int,
+    mode: str,
+    sparse_grad: bool = False,
+    frozen_row: int | None = None,
+    average: bool = False,
+) -> Tensor:
+    """Row `frozen_row` gets no gradient, and `average` divides each row's by its repeats."""
+    run: Any = _TakeBits.apply if a.dtype in _COPIED_AS else _take
+    if sparse_grad and torch.compiler.is_compiling() and torch.is_grad_enabled():
+        run = torch.compiler.disable(run)  # a compiled graph cannot return a sparse gradient
+    return run(a, indices, axis, mode, sparse_grad, frozen_row, average)
+
+
+def refuse_second_derivative(op: str) -> None:
+    """For the backward pass of an `autograd.Function`; the registry does this for the others."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{op}: second derivatives are not supported. Do not pass create_graph=True."
+        )
+
+
+def row_sparse_tensor(values: Tensor, rows: Tensor, shape: Sequence[int]) -> Tensor:
+    """A hybrid COO tensor, from rows known to rise."""
+    return torch.sparse_coo_tensor(
+        rows[None], values, tuple(shape), is_coalesced=True, check_invariants=False
+    )
+
+
+def _fake_take(a: Tensor, indices: Tensor, axis: int, *_: Any) -> Tensor:
+    return a.new_empty((*a.shape[:axis], *indices.shape, *a.shape[axis + 1 :]))
+
+
+def _fake_sparse_gradient(
+    upstream: Tensor, indices: Tensor, shape: list[int], *_: Any
+) -> tuple[Tensor, Tensor]:
+    touched = torch.library.get_ctx().new_dynamic_size()
+    return indices.new_empty(touched), upstream.new_empty((touched, *shape[1:]))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    a, indices, *ctx.options = inputs
+    ctx.shape = a.shape
+    ctx.save_for_backward(indices)
+
+
+def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    (indices,), (axis, mode, sparse_grad, *options) = ctx.saved_tensors, ctx.options
+    wide = upstream.to(torch.promote_types(upstream.dtype, torch.float32))
+    if sparse_grad:
+        rows, values = _sparse_gradient(wide, indices, ctx.shape, mode, *options)
+        gradient = row_sparse_tensor(values.to(upstream.dtype), rows, ctx.shape)
+        # Torch moves a gradient that nothing else holds into `.grad` without its coalesced flag,
+        # and the optimiser then sorts it again. One that is held is cloned, with the flag.
+        ctx.held = gradient
+    else:
+        gradient = _dense_gradient(wide, indices, ctx.shape, axis, mode, *options)
+        gradient = gradient.to(upstream.dtype)
+    return gradient, None, None, None, None, None, None
+
+
+class _TakeBits(torch.autograd.Function):
+    @staticmethod
+    def forward(a: Tensor, *args: Any) -> Tensor:
+        return _take(a.view(_COPIED_AS[a.dtype]), *args).view(a.dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _save(ctx, inputs, output)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("take")
+        return _backward(ctx, *upstream)
+
+
+_take = registry.define(
+    "take(Tensor a, Tensor indices, int axis, str mode, bool sparse_grad, int? frozen_row, "
+    "bool average) -> Tensor",
+    cpu=lambda a, indices, axis, mode, *_: cpu.take(a, indices, axis, mode),
+    fake=_fake_take,
+    save=_save,
+    backward=_backward,
+)
+_dense_gradient = registry.define(
+    "take_dense_gradient(Tensor upstream, Tensor indices, SymInt[] shape, int axis, str mode, "
+    "int? frozen_row, bool average) -> Tensor",
+    cpu=cpu.dense_gradient,
+    fake=lambda upstream, indices, shape, *_: upstream.new_empty(shape),
+)
+_sparse_gradient = registry.define(
+    "take_sparse_gradient(Tensor upstream, Tensor indices, SymInt[] shape, str mode, "
+    "int? frozen_row, bool average) -> (Tensor, Tensor)",
+    cpu=cpu.sparse_gradient,
+    fake=_fake_sparse_gradient,
+)
+take_positions = registry.define(
+    "take_positions(Tensor indices, SymInt size, str mode) -> Tensor",
+    cpu=lambda indices, size, mode: resolve(indices, size, mode).copy(),
+    fake=lambda indices, *_: indices.new_empty(indices.numel()),
+)
