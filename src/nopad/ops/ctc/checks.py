@@ -1,0 +1,67 @@
+"""The argument checks of the CTC family. Those of host arrays read contents; the rest trace."""
+
+from typing import Any
+
+from nopad.tensors.arrays import Array, HostArray
+from nopad.tensors.checks import as_floats, as_int, as_integers, check_shape, first_outside
+from nopad.tensors.offsets import check_offsets, sequence_of
+from nopad.tensors.ragged import Ragged, check_ragged
+
+
+def as_scores(op: str, values: Any, blank: int) -> tuple[Array, int]:
+    """Return `(frames, classes)` scores in their working dtype, and the checked blank."""
+    (scores,) = as_floats(op, logits=values)
+    check_shape(op, "logits", scores, "frames", "classes")
+    blank, classes = as_int(op, "blank", blank), scores.shape[1]
+    if not 0 <= blank < classes:
+        raise IndexError(
+            f"{op}: blank is {blank}, but logits has {classes} classes, so it must be in "
+            f"[0, {classes}). For the last class, pass {classes - 1}."
+        )
+    return scores, blank
+
+
+def as_tokens(op: str, name: str, tokens: Ragged) -> Array:
+    """Return the values of a `Ragged` of integers as an int64 vector."""
+    check_ragged(op, name, tokens)
+    values = as_integers(op, name, tokens.values)
+    check_shape(op, name, values, "tokens")
+    return values
+
+
+def check_paired(op: str, **pair: Ragged) -> None:
+    (first, count), (second, other) = [(name, r.offsets.shape[0] - 1) for name, r in pair.items()]
+    if count != other:
+        raise ValueError(
+            f"{op}: {first} has {count} sequences, but {second} has {other}. "
+            "Pass one of each for every example."
+        )
+
+
+def check_labelled(
+    op: str,
+    logits: HostArray,
+    offsets: HostArray,
+    labels: HostArray,
+    label_offsets: HostArray,
+    blank: int,
+) -> None:
+    """Check both sets of offsets, and that every label is a class other than the blank."""
+    check_offsets(op, "logits.offsets", offsets, len(logits))
+    check_offsets(op, "labels.offsets", label_offsets, len(labels))
+
+    def describe(at: int) -> str:
+        sequence = sequence_of(label_offsets, at)
+        return f"{op}: label {at - label_offsets[sequence]} of sequence {sequence} is {labels[at]}"
+
+    classes = logits.shape[1]
+    if (bad := first_outside(labels, 0, classes)) is not None:
+        raise IndexError(
+            f"{describe(bad)}, but logits has {classes} classes, so labels must be in "
+            f"[0, {classes}). Remove any padding, or add classes."
+        )
+    if (is_blank := labels == blank).any():
+        raise ValueError(
+            f"{describe(int(is_blank.argmax()))}, which is the blank. Remove any padding, "
+            "or reserve another class with blank=."
+        )
