@@ -3,9 +3,20 @@
 from typing import Any
 
 from nopad.ops.take import cpu
+from nopad.ops.take.indices import resolve
+from nopad.ops.take.lines import take_rows
 from nopad.tensors.arrays import is_torch, to_host
-from nopad.tensors.checks import as_array, as_int, as_integers, check_choice, on_one_device
+from nopad.tensors.checks import (
+    as_array,
+    as_int,
+    as_integers,
+    check_choice,
+    check_shape,
+    on_one_device,
+)
+from nopad.tensors.csr import Csr
 from nopad.tensors.ragged import Ragged
+from nopad.tensors.sparse import is_sparse, pack, uncompiled, unpack
 
 _MODES = ("raise", "clip", "wrap")
 
@@ -37,6 +48,8 @@ def take(
         [[5, 6], [1, 2]]
     """
     check_choice("take", "mode", mode, _MODES)
+    if is_sparse(a):
+        return uncompiled(_take_sparse_rows)(a, indices, axis, mode)
     a = as_array("take", "a", a)
     axis = _as_axis(axis, a.ndim)
     if axis and (sparse_grad or isinstance(indices, Ragged)):
@@ -51,6 +64,19 @@ def take(
         a, indices = on_one_device("take", a=a, indices=indices).values()
         return autograd.take(a, indices, axis, mode, bool(sparse_grad))
     return cpu.take(to_host(a), to_host(indices), axis, mode)
+
+
+def _take_sparse_rows(a: Any, indices: Any, axis: Any, mode: str) -> Any:
+    matrix = unpack("take", "a", a)
+    if not isinstance(matrix, Csr):
+        raise TypeError("take: a must be dense or CSR, but is row-sparse. Use nopad.to_format.")
+    if _as_axis(axis, 2):
+        raise ValueError(
+            f"take: a is sparse, so axis must be 0, but is {axis}. Take rows of its transpose."
+        )
+    indices = to_host(as_integers("take", "indices", indices))
+    check_shape("take", "indices", indices, "rows")
+    return pack(take_rows(matrix, resolve(indices, matrix.shape[0], mode)), a)
 
 
 def _as_axis(axis: Any, rank: int) -> int:

@@ -1,6 +1,5 @@
 """`take` for tensors. `nn.Embedding` is the same operator, with more options for its gradient."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from nopad.ops import registry
 from nopad.ops.take import cpu
 from nopad.ops.take.indices import resolve
+from nopad.tensors.sparse_torch import row_sparse_tensor
 
 # NumPy lacks this dtype, and converting a whole table would cost far more than the look-up.
 _COPIED_AS = {torch.bfloat16: torch.int16}
@@ -36,13 +36,6 @@ def refuse_second_derivative(op: str) -> None:
         raise RuntimeError(
             f"{op}: second derivatives are not supported. Do not pass create_graph=True."
         )
-
-
-def row_sparse_tensor(values: Tensor, rows: Tensor, shape: Sequence[int]) -> Tensor:
-    """A hybrid COO tensor, from rows known to rise."""
-    return torch.sparse_coo_tensor(
-        rows[None], values, tuple(shape), is_coalesced=True, check_invariants=False
-    )
 
 
 def _fake_take(a: Tensor, indices: Tensor, axis: int, *_: Any) -> Tensor:

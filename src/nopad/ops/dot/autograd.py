@@ -1,0 +1,124 @@
+"""The sparse products for tensors. They see a compressed matrix as three dense vectors.
+
+Backward passes check a pattern again: it shares the caller's memory, and may have changed.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nopad.ops import registry
+from nopad.ops.dot import cpu
+from nopad.ops.take.autograd import refuse_second_derivative
+from nopad.tensors.arrays import HostArray, to_host, to_torch
+from nopad.tensors.csr import Csr
+from nopad.tensors.sparse import checked_csr
+from nopad.tensors.sparse_torch import values_at
+
+
+def multiply(csr: Csr, dense: Tensor, on_right: bool) -> Tensor:
+    """`csr @ dense`, or if `on_right`, `dense @ csr.T`."""
+    pattern = to_torch(csr.indptr), to_torch(csr.indices)
+    return _multiply(*pattern, csr.values, dense, csr.shape[0], csr.by_column, on_right)
+
+
+def multiply_sparse(left: Csr, right: Csr) -> Csr:
+    """The product of two compressed matrices, with every entry that their patterns reach."""
+    # SciPy drops the sums that are zero, but those have gradients too.
+    marks = [x._replace(values=np.ones(len(x.indices), bool)) for x in (left, right)]
+    reached = cpu.multiply_sparse(*marks)
+    values = _SparseProduct.apply(left.values, right.values, left, right, reached)
+    return reached._replace(values=values)
+
+
+def _keys(csr: Csr) -> HostArray:
+    rows, columns = csr.coordinates()
+    return rows * csr.shape[1] + columns
+
+
+def _holding(pattern: Csr, values: Tensor) -> Csr:
+    return pattern._replace(values=to_host(values))
+
+
+class _SparseProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, left: Csr, right: Csr, out: Csr) -> Tensor:
+        ctx.save_for_backward(a, b)
+        ctx.patterns = left, right, out
+        sums = cpu.multiply_sparse(_holding(left, a), _holding(right, b))
+        return values_at(_keys(out), _keys(sums), to_torch(sums.values))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Any) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("dot")
+        held = map(_holding, ctx.patterns, (*ctx.saved_tensors, upstream))
+        left, right, out = (checked_csr("dot", "a sparse operand", csr) for csr in held)
+        d_left = d_right = None
+        if ctx.needs_input_grad[0]:
+            rows, inner = left.coordinates()
+            d_left = to_torch(cpu.row_products(out, rows, right, inner))
+        if ctx.needs_input_grad[1]:
+            inner, columns = right.coordinates()
+            d_right = to_torch(cpu.row_products(out.T, columns, left.T, inner))
+        return d_left, d_right, None, None, None
+
+
+def _multiply_on_host(
+    indptr: HostArray,
+    indices: HostArray,
+    values: HostArray,
+    dense: HostArray,
+    rows: int,
+    by_column: bool,
+    on_right: bool,
+) -> HostArray:
+    csr = Csr(indptr, indices, values, (rows, dense.shape[on_right]), by_column)
+    return cpu.multiply(checked_csr("dot", "the sparse operand", csr), dense, on_right)
+
+
+def _sample_on_host(
+    indptr: HostArray, indices: HostArray, left: HostArray, right: HostArray
+) -> HostArray:
+    pattern = Csr(indptr, indices, indices, (len(left), len(right)))
+    return cpu.sample(*checked_csr("dot", "the sparse operand", pattern)[:2], left, right)
+
+
+def _fake_multiply(*args: Any) -> Tensor:
+    *_, dense, rows, _, on_right = args
+    return dense.new_empty((dense.shape[0], rows) if on_right else (rows, dense.shape[1]))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, _, ctx.by_column, ctx.on_right = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    indptr, indices, values, dense = ctx.saved_tensors
+    d_values = d_dense = None
+    if ctx.needs_input_grad[2]:
+        factors = (upstream.T, dense.T) if ctx.on_right else (upstream, dense)
+        d_values = _sample(indptr, indices, *(factors[::-1] if ctx.by_column else factors))
+    if ctx.needs_input_grad[3]:
+        inner = dense.shape[int(ctx.on_right)]
+        d_dense = _multiply(
+            indptr, indices, values, upstream, inner, not ctx.by_column, ctx.on_right
+        )
+    return None, None, d_values, d_dense, None, None, None
+
+
+_multiply = registry.define(
+    "dot(Tensor indptr, Tensor indices, Tensor values, Tensor dense, SymInt rows, bool by_column, "
+    "bool on_right) -> Tensor",
+    cpu=_multiply_on_host,
+    fake=_fake_multiply,
+    save=_save,
+    backward=_backward,
+)
+_sample = registry.define(
+    "dot_sample(Tensor indptr, Tensor indices, Tensor left, Tensor right) -> Tensor",
+    cpu=_sample_on_host,
+    fake=lambda indptr, indices, left, right: left.new_empty(indices.shape),
+)

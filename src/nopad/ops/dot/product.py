@@ -1,0 +1,70 @@
+"""The product of two blocks: it is narrowed to what both store, then given to a kernel."""
+
+import numpy as np
+
+from nopad.cpu import memory
+from nopad.ops.dot import cpu
+from nopad.ops.dot.storage import Block, drop_empty_rows, keep_rows
+from nopad.ops.take.lines import pick
+from nopad.tensors.arrays import Array, HostArray, is_torch, to_host
+from nopad.tensors.csr import Csr, index_dtype
+from nopad.tensors.row_sparse import locate
+
+
+def multiply(left: Block, right: Block, out_format: str) -> Block:
+    """For a sparse `out_format`, the result omits what a compressed operand leaves empty."""
+    a, b = _share_inner_axis(left, right)
+    shape, rows, columns = (left.shape[0], right.shape[1]), left.rows, right.columns
+    if isinstance(a, Csr) and isinstance(b, Csr):
+        return Block(_multiply_sparse(a, b), shape)
+    if isinstance(a, Csr):
+        if out_format != "dense":
+            rows, a = drop_empty_rows(a)
+        _check_fits(a.shape[0] * b.shape[1], b, shape, out_format)
+        return Block(_multiply_mixed(a, b, on_right=False), shape, rows, columns)
+    if isinstance(b, Csr):
+        b = b.T
+        if out_format != "dense":
+            columns, b = drop_empty_rows(b)
+        _check_fits(a.shape[0] * b.shape[0], a, shape, out_format)
+        return Block(_multiply_mixed(b, a, on_right=True), shape, rows, columns)
+    if not is_torch(a):
+        _check_fits(a.shape[0] * b.shape[1], a, shape, out_format)
+    return Block(a @ b, shape, rows, columns)
+
+
+def _share_inner_axis(left: Block, right: Block) -> tuple[Array | Csr, Array | Csr]:
+    a, b = left.core, right.core
+    if left.columns is not None and right.rows is not None:
+        in_left, in_right = locate(left.columns, right.rows)
+        return pick(a, in_left, 1), pick(b, in_right)
+    if left.columns is not None:
+        return a, _narrow(b, left.columns, 0)
+    return (a if right.rows is None else _narrow(a, right.rows, 1)), b
+
+
+def _narrow(core: Array | Csr, kept: HostArray, axis: int) -> Array | Csr:
+    if not isinstance(core, Csr):
+        return pick(core, kept, axis)
+    return keep_rows(core.T, kept).T if axis else keep_rows(core, kept)
+
+
+def _check_fits(entries: int, model: Array, shape: tuple[int, int], out_format: str) -> None:
+    index_bytes = np.dtype(index_dtype(entries, shape)).itemsize if out_format == "csr" else 0
+    memory.check_fits(entries * (model.itemsize + index_bytes))
+
+
+def _multiply_mixed(csr: Csr, dense: Array, *, on_right: bool) -> Array:
+    if is_torch(dense):
+        from nopad.ops.dot import autograd
+
+        return autograd.multiply(csr, dense, on_right)
+    return cpu.multiply(csr, to_host(dense), on_right)
+
+
+def _multiply_sparse(a: Csr, b: Csr) -> Csr:
+    if is_torch(a.values):
+        from nopad.ops.dot import autograd
+
+        return autograd.multiply_sparse(a, b)
+    return cpu.multiply_sparse(a, b)

@@ -1,0 +1,119 @@
+"""Between the callers' sparse types and the operators' own, `Csr` and `RowSparse`.
+
+SciPy is imported only to build a result: a SciPy operand can only arrive once it is loaded.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nopad.tensors.arrays import Array, HostArray, is_torch, to_host
+from nopad.tensors.checks import as_array, as_integers, first_outside
+from nopad.tensors.csr import Csr, check_csr, index_dtype
+from nopad.tensors.row_sparse import RowSparse
+
+
+def is_sparse(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return False
+    if is_torch(value):
+        return value.layout != sys.modules["torch"].strided and not value.is_nested
+    return isinstance(value, RowSparse) or (
+        hasattr(value, "tocsr") and "scipy.sparse" in sys.modules
+    )
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Hide `function` from `torch.compile`, which can trace neither sparse tensors nor kernels."""
+    return _disabled(function) if "torch._dynamo" in sys.modules else function
+
+
+@functools.cache
+def _disabled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return sys.modules["torch"].compiler.disable(function)
+
+
+def unpack(op: str, name: str, value: Any) -> Array | Csr | RowSparse:
+    """Check an operand of any storage. The values of a tensor stay differentiable."""
+    if not is_sparse(value):
+        return as_array(op, name, value)
+    if isinstance(value, RowSparse):
+        return value
+    if is_torch(value):
+        from nopad.tensors.sparse_torch import from_tensor
+
+        return from_tensor(op, name, value)
+    return _from_scipy(op, name, value)
+
+
+def pack(stored: Array | Csr | RowSparse, *operands: Any) -> Any:
+    """Give a result the caller's type: a SciPy matrix if one of `operands` is, else an array."""
+    if not isinstance(stored, Csr | RowSparse):
+        return stored
+    if isinstance(stored, Csr):
+        dtype = index_dtype(len(stored.indices), stored.shape)
+        indptr, indices = (part.astype(dtype, copy=False) for part in stored[:2])
+        stored = stored._replace(indptr=indptr, indices=indices)
+    if is_torch(stored.values):
+        from nopad.tensors.sparse_torch import to_tensor
+
+        return to_tensor(stored)
+    return to_scipy(stored, *operands) if isinstance(stored, Csr) else stored
+
+
+def to_scipy(csr: Csr, *operands: Any) -> Any:
+    """Wrap host arrays, with no check, and no copy unless SciPy lacks their dtype."""
+    import scipy.sparse
+
+    kind = "matrix" if any(isinstance(x, scipy.sparse.spmatrix) for x in operands) else "array"
+    dtype = csr.values.dtype.newbyteorder("=")
+    dtype = np.dtype("float32") if dtype.kind not in "biu" and dtype.itemsize == 2 else dtype
+    # Given the arrays, the constructor might scan or copy them, so they replace an empty matrix's.
+    matrix = getattr(scipy.sparse, f"{'csc' if csr.by_column else 'csr'}_{kind}")(csr.shape)
+    matrix.indptr, matrix.indices = csr.indptr, csr.indices
+    matrix.data = csr.values.astype(dtype, copy=False)
+    return matrix
+
+
+def checked_csr(op: str, name: str, csr: Csr) -> Csr:
+    """Bring index arrays of any kind to the host and to one dtype, and check them."""
+    parts = [part.numpy(force=True) if is_torch(part) else part for part in csr[:2]]
+    if any(part.dtype != np.int32 for part in parts):
+        parts = [as_integers(op, f"the indices of {name}", part) for part in parts]
+    csr = csr._replace(indptr=to_host(parts[0]), indices=to_host(parts[1]))
+    check_csr(op, name, csr)
+    return csr
+
+
+def check_coordinates(
+    op: str, name: str, coordinates: list[HostArray], shape: tuple[int, ...]
+) -> None:
+    for axis, (places, size) in enumerate(zip(coordinates, shape, strict=False)):
+        if (bad := first_outside(places, 0, size)) is not None:
+            raise ValueError(
+                f"{op}: {name} is malformed: entry {bad} is at {places[bad]} on axis {axis}, "
+                f"but the shape is {shape}, so it must be in [0, {size})."
+            )
+
+
+def _from_scipy(op: str, name: str, matrix: Any) -> Csr:
+    if len(matrix.shape) != 2:
+        raise ValueError(
+            f"{op}: {name} is sparse, so it must be a matrix, but has shape {matrix.shape}. "
+            "Reshape it, or call .toarray()."
+        )
+    if matrix.format not in ("csr", "csc", "coo"):
+        raise TypeError(
+            f"{op}: {name} must be CSR, CSC or COO, but is {matrix.format.upper()}. Call .tocsr()."
+        )
+    if matrix.format == "coo":
+        check_coordinates(op, name, [matrix.row, matrix.col], matrix.shape)
+        matrix = matrix.tocsr()
+    shape = int(matrix.shape[0]), int(matrix.shape[1])
+    values = as_array(op, name, matrix.data)
+    return checked_csr(
+        op, name, Csr(matrix.indptr, matrix.indices, values, shape, matrix.format == "csc")
+    )

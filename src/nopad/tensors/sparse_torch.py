@@ -1,0 +1,105 @@
+"""Sparse tensors to and from `Csr` and `RowSparse`, with gradients that keep their pattern."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nopad.tensors import offsets, row_sparse
+from nopad.tensors.arrays import HostArray, to_host, to_torch
+from nopad.tensors.checks import on_one_device
+from nopad.tensors.csr import Csr
+from nopad.tensors.row_sparse import RowSparse
+from nopad.tensors.sparse import check_coordinates, checked_csr
+
+
+def from_tensor(op: str, name: str, tensor: Tensor) -> Csr | RowSparse:
+    on_one_device(op, **{name: tensor})
+    shape: Any = tuple(tensor.shape)
+    is_matrix = len(shape) == 2 and tensor.dense_dim() == 0
+    if tensor.layout == torch.sparse_csr and is_matrix:
+        parts: Any = tensor.crow_indices(), tensor.col_indices()
+        return checked_csr(op, name, Csr(parts[0], parts[1], tensor.values(), shape))
+    if tensor.layout == torch.sparse_csc and is_matrix:
+        parts = tensor.ccol_indices(), tensor.row_indices()
+        return checked_csr(op, name, Csr(parts[0], parts[1], tensor.values(), shape, True))
+    if tensor.layout != torch.sparse_coo or not (is_matrix or tensor.sparse_dim() == 1):
+        raise TypeError(
+            f"{op}: {name} must be a CSR, CSC or COO matrix, or COO with one sparse dimension, but "
+            f"is {tensor.layout} with shape {shape} and {tensor.dense_dim()} dense dimensions."
+        )
+    check_coordinates(op, name, list(to_host(tensor._indices())), shape)
+    tensor = tensor.coalesce()
+    rows, *columns = to_host(tensor.indices())
+    if not is_matrix:
+        row_sparse.check_rising(op, f"the rows of {name}, which is marked coalesced,", rows)
+        return row_sparse.trusted(tensor.values(), rows, shape)
+    if (rows[1:] < rows[:-1]).any():
+        raise ValueError(f"{op}: {name} is malformed: it is marked coalesced, but its rows fall.")
+    indptr = offsets.from_lengths(np.bincount(rows, minlength=shape[0]))
+    return Csr(indptr, columns[0], tensor.values(), shape)
+
+
+def to_tensor(stored: Csr | RowSparse) -> Tensor:
+    if isinstance(stored, Csr):
+        pattern = to_torch(stored.indptr), to_torch(stored.indices)
+        return _BuildCsr.apply(stored.values, *pattern, stored.shape)
+    return _BuildRows.apply(stored.values, to_torch(stored.indices), stored.shape)
+
+
+def row_sparse_tensor(values: Tensor, rows: Tensor, shape: Sequence[int]) -> Tensor:
+    """A hybrid COO tensor, from rows known to rise."""
+    return torch.sparse_coo_tensor(
+        rows[None], values, tuple(shape), is_coalesced=True, check_invariants=False
+    )
+
+
+def values_at(wanted: HostArray, stored: HostArray, values: Tensor) -> Tensor:
+    """For each key of `wanted`, its value among the rising keys `stored`, or zero."""
+    if np.array_equal(wanted, stored):
+        return values
+    found, places = map(to_torch, row_sparse.locate(wanted, stored))
+    return values.new_zeros((len(wanted), *values.shape[1:])).index_copy(0, found, values[places])
+
+
+# The backward passes of torch's own constructors go through a dense array of the whole shape.
+class _BuildCsr(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, indptr: Tensor, indices: Tensor, shape: Any) -> Tensor:
+        ctx.save_for_backward(indptr, indices)
+        return torch.sparse_csr_tensor(indptr, indices, values, shape, check_invariants=False)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Any) -> tuple[Tensor | None, ...]:
+        indptr, indices = map(to_host, ctx.saved_tensors)
+        if (
+            upstream.layout == torch.sparse_csr
+            and np.array_equal(to_host(upstream.crow_indices()), indptr)
+            and np.array_equal(to_host(upstream.col_indices()), indices)
+        ):
+            return upstream.values(), None, None, None
+        rows, columns = Csr(indptr, indices, None, upstream.shape).coordinates()
+        if upstream.layout == torch.strided:
+            return upstream[to_torch(rows), to_torch(columns)], None, None, None
+        upstream, width = upstream.to_sparse_coo().coalesce(), upstream.shape[1]
+        its_rows, its_columns = to_host(upstream.indices())
+        keys = rows * width + columns, its_rows * width + its_columns
+        return values_at(*keys, upstream.values()), None, None, None
+
+
+class _BuildRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, rows: Tensor, shape: Any) -> Tensor:
+        ctx.save_for_backward(rows)
+        return row_sparse_tensor(values, rows, shape)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Any) -> tuple[Tensor | None, ...]:
+        (rows,) = ctx.saved_tensors
+        if not upstream.is_sparse or upstream.sparse_dim() != 1:
+            return upstream.index_select(0, rows).to_dense(), None, None
+        upstream = upstream.coalesce()
+        keys = to_host(rows), to_host(upstream.indices()[0])
+        return values_at(*keys, upstream.values()), None, None
