@@ -1,0 +1,153 @@
+"""`CRF`: the parameters of a linear-chain CRF, with pytorch-crf's interface."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nopad.ops.crf import crf_decode, crf_loss
+from nopad.tensors.arrays import Array, to_torch
+from nopad.tensors.checks import as_array, as_int, check_choice, check_shape
+from nopad.tensors.ragged import Ragged, check_ragged
+
+_MASK_NAMES = ("transitions_mask", "start_mask", "end_mask")
+
+
+class CRF(torch.nn.Module):
+    """A conditional random field that replaces `torchcrf.CRF`, and also takes `Ragged`.
+
+    A mask may have gaps, or be off from the first step: each sequence is the steps that it keeps.
+
+    Args:
+        num_tags: The number of tags, K.
+        batch_first: Whether padded input is `(batch, steps, ...)`, not `(steps, batch, ...)`.
+        constraints: Masks from `crf_constraints`, which are added to the parameters in the loss
+            and in decoding. They are not part of the `state_dict`.
+
+    Example:
+        >>> emissions = Ragged.from_lengths(9 * torch.eye(3), [2, 1])
+        >>> CRF(3).decode(emissions).to_list()
+        [tensor([0, 1]), tensor([2])]
+    """
+
+    __module__ = "nopad.nn"  # pickles name the public path, which never moves
+
+    def __init__(
+        self,
+        num_tags: int,
+        batch_first: bool = False,
+        *,
+        constraints: Sequence[Array] | None = None,
+    ) -> None:
+        super().__init__()
+        self.num_tags = size = as_int("CRF", "num_tags", num_tags, least=1)
+        self.batch_first = batch_first
+        self.start_transitions = torch.nn.Parameter(torch.empty(size))
+        self.end_transitions = torch.nn.Parameter(torch.empty(size))
+        self.transitions = torch.nn.Parameter(torch.empty(size, size))
+        self.reset_parameters()
+        if constraints is not None and len(constraints) != len(_MASK_NAMES):
+            raise ValueError(
+                f"CRF: constraints must be the 3 masks of transitions, start and end, but has "
+                f"{len(constraints)} items. Pass the result of crf_constraints."
+            )
+        for index, like in enumerate(self._own_scores()):
+            mask = None if constraints is None else _as_mask(index, constraints[index], like)
+            self.register_buffer(_MASK_NAMES[index], mask, persistent=False)
+
+    def reset_parameters(self) -> None:
+        for parameter in (self.start_transitions, self.end_transitions, self.transitions):
+            torch.nn.init.uniform_(parameter, -0.1, 0.1)
+
+    def extra_repr(self) -> str:
+        return f"num_tags={self.num_tags}"
+
+    def forward(
+        self,
+        emissions: Tensor | Ragged,
+        tags: Tensor | Ragged,
+        mask: Tensor | None = None,
+        reduction: str = "sum",
+    ) -> Tensor:
+        """The log-likelihood of `tags`. Negate it for a loss.
+
+        Args:
+            emissions: `(steps, batch, K)` scores, or a `Ragged` of `(rows, K)`.
+            tags: `(steps, batch)` integers, or a `Ragged`. Masked steps may hold any value.
+            mask: `(steps, batch)`, true at the steps that count. Only for padded input.
+            reduction: "none", "sum", "mean" over sequences, or "token_mean" over steps.
+        """
+        check_choice("CRF", "reduction", reduction, ("none", "sum", "mean", "token_mean"))
+        rows, kept = self._unpad(emissions, mask)
+        if isinstance(emissions, Ragged):
+            check_ragged("CRF", "tags", tags)
+        else:
+            padded_tags = to_torch(as_array("CRF", "tags", tags))
+            check_shape("CRF", "tags", padded_tags, *emissions.shape[:2])
+            tags = rows.with_values(self._kept_rows(padded_tags, kept))
+        likelihoods = -crf_loss(rows, tags, *self._scores())  # type: ignore[arg-type]
+        if reduction == "none":
+            return likelihoods
+        if reduction == "token_mean":
+            return likelihoods.sum() / rows.values.shape[0]
+        return likelihoods.mean() if reduction == "mean" else likelihoods.sum()
+
+    def decode(self, emissions: Tensor | Ragged, mask: Tensor | None = None) -> Any:
+        """The best tags: a `Ragged` for a `Ragged`, else a list of the kept steps per sequence."""
+        best = crf_decode(self._unpad(emissions, mask)[0], *self._scores())
+        if isinstance(emissions, Ragged):
+            return best
+        tags = best.values.tolist()
+        return [tags[first:last] for first, last in pairwise(best.offsets.tolist())]
+
+    def _own_scores(self) -> list[Tensor]:
+        return [self.transitions, self.start_transitions, self.end_transitions]
+
+    def _scores(self) -> list[Tensor]:
+        if self.transitions_mask is None:
+            return self._own_scores()
+        pairs = zip(self._own_scores(), _MASK_NAMES, strict=True)
+        return [scores + getattr(self, name) for scores, name in pairs]
+
+    def _unpad(self, emissions: Tensor | Ragged, mask: Tensor | None) -> tuple[Ragged, Any]:
+        """Return the rows that count, and their places in a padded batch if that is not all."""
+        if isinstance(emissions, Ragged):
+            if mask is not None:
+                raise ValueError("CRF: mask is for padded input, but emissions is a Ragged.")
+            check_shape("CRF", "emissions.values", emissions.values, "rows", self.num_tags)
+            return emissions, None
+        if not isinstance(emissions, Tensor):
+            raise TypeError(
+                f"CRF: emissions must be a tensor or a Ragged, not {type(emissions).__name__}."
+            )
+        axes = ("batch", "steps") if self.batch_first else ("steps", "batch")
+        check_shape("CRF", "emissions", emissions, *axes, self.num_tags)
+        if mask is None:
+            batch, steps = self._batch_major(emissions).shape[:2]
+            kept, lengths = None, torch.full((batch,), steps, device="cpu")
+        else:
+            mask = to_torch(as_array("CRF", "mask", mask))
+            check_shape("CRF", "mask", mask, *emissions.shape[:2])
+            mask = self._batch_major(mask).bool()
+            kept, lengths = mask.nonzero(as_tuple=True), mask.sum(1)
+        return Ragged.from_lengths(self._kept_rows(emissions, kept), lengths), kept
+
+    def _kept_rows(self, padded: Tensor, kept: tuple[Tensor, ...] | None) -> Tensor:
+        padded = self._batch_major(padded)
+        return padded.flatten(0, 1) if kept is None else padded[kept]
+
+    def _batch_major(self, padded: Tensor) -> Tensor:
+        return padded if self.batch_first else padded.transpose(0, 1)
+
+
+def _as_mask(index: int, value: Array, like: Tensor) -> Tensor:
+    name = f"constraints[{index}]"
+    mask = to_torch(as_array("CRF", name, value))
+    check_shape("CRF", name, mask, *like.shape)
+    if not mask.is_floating_point():
+        raise TypeError(
+            f"CRF: {name} must hold scores, 0 to allow and -inf to forbid, but is {mask.dtype}."
+        )
+    return mask.detach().to(like, copy=True)

@@ -1,0 +1,188 @@
+"""The public CRF operators.
+
+A path gives each row of a sequence a tag. Its score adds up `start` of its first tag, the emission
+of each tag, `transitions[i, j]` for each move from i to j, and `end` of its last tag. Its
+probability is `exp(score) / Z`, where Z sums over all paths (Lafferty et al., 2001).
+"""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+from nopad.ops.crf import cpu
+from nopad.tensors.arrays import Array, full, is_torch, like, to_host, to_torch
+from nopad.tensors.checks import as_floats, as_int, as_integers, check_shape, in_dtype_of
+from nopad.tensors.ragged import Ragged, check_ragged
+
+
+class ScoredPath(NamedTuple):
+    """One result of `crf_nbest`."""
+
+    tags: Array
+    score: float  # the log of its probability
+
+
+def crf_loss(
+    emissions: Ragged,
+    tags: Ragged,
+    transitions: Array,
+    start: Array | None = None,
+    end: Array | None = None,
+    *,
+    unknown_tag: int | None = None,
+) -> Array:
+    """The negative log-likelihood of each sequence's tags: `log Z - score(tags)`.
+
+    Args:
+        emissions: `(N, K)` scores of K tags, for N rows in B sequences. Any score, here or below,
+            may be -inf, which forbids what it scores.
+        tags: N integers in `[0, K)`, in the same sequences.
+        transitions: `(K, K)`: entry `[i, j]` scores a move from tag i to tag j.
+        start, end: `(K,)` scores of the first and the last tag; zeros by default.
+        unknown_tag: The value in `tags`, such as -1, that marks a row with no label. The
+            likelihood then sums over all tags at those rows.
+
+    Returns:
+        `(B,)` losses, differentiable in all four kinds of score. An empty sequence has loss 0.
+        Forbidden tags have loss inf and gradient 0.
+
+    Raises:
+        IndexError: If a tag is outside `[0, K)`, and is not `unknown_tag`.
+
+    Example:
+        >>> import numpy as np
+        >>> emissions = Ragged.from_lengths(np.zeros((2, 2)), [2])
+        >>> np.exp(-crf_loss(emissions, emissions.with_values([1, 0]), np.log([[1, 2], [3, 4]])))
+        array([0.3])
+    """
+    op = "crf_loss"
+    scores = _as_scores(op, emissions, transitions, start, end)
+    check_ragged(op, "tags", tags)
+    labels = as_integers(op, "tags", tags.values)
+    check_shape(op, "tags.values", labels, scores[0].shape[0])
+    if unknown_tag is not None:
+        unknown_tag = as_int(op, "unknown_tag", unknown_tag)
+    if is_torch(scores[0]):
+        from nopad.ops.crf import autograd
+
+        gold = like(labels, scores[0]), to_torch(tags.offsets)
+        losses = autograd.loss(*scores, *gold, unknown_tag)[0]
+    else:
+        emitted, moves, first, last, offsets = scores
+        gold = to_host(labels), to_host(tags.offsets)
+        losses = cpu.loss(emitted, moves, first, last, offsets, *gold, unknown_tag)[0]
+    return in_dtype_of(losses, emissions.values)
+
+
+def crf_decode(
+    emissions: Ragged, transitions: Array, start: Array | None = None, end: Array | None = None
+) -> Ragged:
+    """The best path of each sequence. The arguments are those of `crf_loss`.
+
+    Returns:
+        N int64 tags, sharing the offsets of `emissions`. Ties go to the lowest tag, from the last
+        row backwards. A sequence with a NaN score gets tags that are valid, but arbitrary.
+
+    Raises:
+        ValueError: If a sequence has no allowed path.
+
+    Example:
+        >>> import numpy as np
+        >>> emissions = Ragged.from_lengths(np.array([[2.0, 0], [0, 1], [0, 1]]), [2, 1])
+        >>> crf_decode(emissions, [[0, -np.inf], [0, 0]]).to_list()
+        [array([0, 0]), array([1])]
+    """
+    scores = _as_scores("crf_decode", emissions, transitions, start, end)
+    if is_torch(scores[0]):
+        from nopad.ops.crf import autograd
+
+        return emissions.with_values(autograd.decode(*scores))
+    return emissions.with_values(cpu.decode(*scores))
+
+
+def crf_marginals(
+    emissions: Ragged, transitions: Array, start: Array | None = None, end: Array | None = None
+) -> Ragged:
+    """The probability of each tag at each row. The arguments are those of `crf_loss`.
+
+    Returns:
+        `(N, K)` differentiable probabilities, sharing the offsets of `emissions`.
+
+    Raises:
+        ValueError: If a sequence has no allowed path.
+
+    Example:
+        >>> import numpy as np
+        >>> emissions = Ragged.from_lengths(np.zeros((2, 2)), [2])
+        >>> crf_marginals(emissions, np.log([[1, 2], [3, 4]])).values
+        array([[0.3, 0.7],
+               [0.4, 0.6]])
+    """
+    scores = _as_scores("crf_marginals", emissions, transitions, start, end)
+    if is_torch(scores[0]):
+        from nopad.ops.crf import autograd
+
+        marginals = autograd.marginals(*scores)
+    else:
+        marginals = cpu.marginals(*scores)
+    return emissions.with_values(in_dtype_of(marginals, emissions.values))
+
+
+def crf_nbest(
+    emissions: Ragged,
+    transitions: Array,
+    start: Array | None = None,
+    end: Array | None = None,
+    *,
+    n_best: int = 1,
+) -> list[list[ScoredPath]]:
+    """The `n_best` most probable paths of each sequence. The arguments are those of `crf_loss`.
+
+    Returns:
+        For each sequence, its paths from the best down; fewer than `n_best` if fewer are allowed.
+        The first is that of `crf_decode`. Each has `.tags`, and `.score`, the log of its
+        probability, as a Python float. For a score with a gradient, pass the tags to `crf_loss`.
+
+    Raises:
+        ValueError: If a sequence has no allowed path.
+
+    Example:
+        >>> import numpy as np
+        >>> emissions = Ragged.from_lengths(np.zeros((2, 2)), [2])
+        >>> [paths] = crf_nbest(emissions, np.log([[1, 2], [3, 4]]), n_best=2)
+        >>> [(path.tags.tolist(), f"{np.exp(path.score):.1f}") for path in paths]
+        [([1, 1], '0.4'), ([1, 0], '0.3')]
+    """
+    scores = _as_scores("crf_nbest", emissions, transitions, start, end)
+    n_best = as_int("crf_nbest", "n_best", n_best, least=1)
+    emitted, moves, first, last, offsets = map(to_host, scores)
+    tags, log_probabilities, found = cpu.nbest(emitted, moves, first, last, offsets, n_best)
+    tags = like(tags, scores[0])
+    return [
+        [ScoredPath(tags[rank, low:high], score) for rank, score in enumerate(row[:count].tolist())]
+        for (low, high), row, count in zip(
+            pairwise(offsets.tolist()), log_probabilities, found, strict=True
+        )
+    ]
+
+
+def _as_scores(
+    op: str, emissions: Ragged, transitions: Array, start: Array | None, end: Array | None
+) -> list[Array]:
+    """Return emissions, transitions, start, end and offsets, as every back end takes them."""
+    check_ragged(op, "emissions", emissions)
+    if transitions is None:
+        raise TypeError(f"{op}: transitions is None. For tags that are independent, pass zeros.")
+    values, transitions, start, end = as_floats(
+        op, emissions=emissions.values, transitions=transitions, start=start, end=end
+    )
+    check_shape(op, "emissions.values", values, "rows", "tags")
+    size = values.shape[1]
+    if size == 0:
+        raise ValueError(f"{op}: emissions.values has no columns, but needs one for each tag.")
+    start, end = (full((size,), 0, values) if edge is None else edge for edge in (start, end))
+    check_shape(op, "transitions", transitions, size, size)
+    check_shape(op, "start", start, size)
+    check_shape(op, "end", end, size)
+    if is_torch(values):
+        return [values, transitions, start, end, to_torch(emissions.offsets)]
+    return [to_host(array) for array in (values, transitions, start, end, emissions.offsets)]

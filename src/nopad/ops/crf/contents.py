@@ -1,0 +1,48 @@
+"""The checks that read contents. They run inside the registered operators, on host arrays."""
+
+import numpy as np
+
+from nopad.tensors.arrays import HostArray
+from nopad.tensors.checks import first_outside
+from nopad.tensors.offsets import sequence_of, to_lengths
+
+
+def check_same_lengths(offsets: HostArray, tag_offsets: HostArray) -> None:
+    if offsets.tobytes() == tag_offsets.tobytes():
+        return
+    remedy = "Build tags with emissions.with_values."
+    if len(offsets) != len(tag_offsets):
+        raise ValueError(
+            f"crf_loss: tags has {len(tag_offsets) - 1} sequences, but emissions has "
+            f"{len(offsets) - 1}. {remedy}"
+        )
+    lengths, tag_lengths = to_lengths(offsets), to_lengths(tag_offsets)
+    bad = np.argmax(lengths != tag_lengths)
+    raise ValueError(
+        f"crf_loss: sequence {bad} has {tag_lengths[bad]} tags, but {lengths[bad]} rows of "
+        f"emissions. {remedy}"
+    )
+
+
+def check_tags(tags: HostArray, offsets: HostArray, size: int, unknown_tag: int | None) -> None:
+    known = tags if unknown_tag is None else np.where(tags == unknown_tag, 0, tags)
+    if (bad := first_outside(known, 0, size)) is not None:
+        sequence = sequence_of(offsets, bad)
+        raise IndexError(
+            f"crf_loss: tags holds {tags[bad]} at step {bad - offsets[sequence]} of sequence "
+            f"{sequence}, but emissions has {size} columns, so tags must be in [0, {size}). "
+            "For a step that has no label, set unknown_tag."
+        )
+
+
+def check_paths_exist(
+    op: str, scores: HostArray, emissions: HostArray, offsets: HostArray, *parameters: HostArray
+) -> None:
+    """Report the first sequence whose score is -inf, unless NaN or +inf may be the cause."""
+    for sequence in (scores == -np.inf).nonzero()[0]:
+        own = emissions[offsets[sequence] : offsets[sequence + 1]]
+        if all((array < np.inf).all() for array in (own, *parameters)):
+            raise ValueError(
+                f"{op}: sequence {sequence} has no allowed path: all of them meet a score of -inf "
+                "in emissions, transitions, start or end. Relax a constraint, or leave it out."
+            )
