@@ -61,6 +61,14 @@ ENTRIES = [
         partial(bad_labelled, blank=4),
     ),
     Operator(
+        "ctc_align",
+        nopad.ctc_align,
+        reference.ctc_align,
+        labelled,
+        bad_labelled,
+        differentiable=False,
+    ),
+    Operator(
         "ctc_greedy_decode",
         nopad.ctc_greedy_decode,
         reference.greedy_decode,

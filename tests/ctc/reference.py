@@ -45,10 +45,6 @@ def _arriving(scores, labels, blank, combine):
     return rows
 
 
-def best_score(scores, labels, blank=0):
-    return _arriving(scores, labels, blank, np.maximum)[-1, -1]
-
-
 def loss_and_gradient(scores, labels, blank=0):
     """For scores taken as they are."""
     alpha = _arriving(scores, labels, blank, np.logaddexp)
@@ -108,3 +104,26 @@ def beam_search(scores, beam, blank=0):
         ranked = sorted(grown.items(), key=lambda item: -np.logaddexp(*item[1]))
         kept = {prefix: ends for prefix, ends in ranked[:beam] if max(ends) > -np.inf}
     return [(prefix, np.logaddexp(*ends)) for prefix, ends in kept.items()]
+
+
+def ctc_align(logits, labels, blank=0):
+    """Return the path, scores, spans and confidences. There must be no ties."""
+    path, totals, spans, confidences = [], [], [], []
+    for scores, tokens in zip(logits, labels, strict=True):
+        scores, tokens = log_softmax(scores.detach()), np.asarray(tokens)
+        classes, _ = _states(tokens, blank)
+        alpha = _arriving(scores, tokens, blank, np.maximum)
+        beta = _arriving(scores[::-1], tokens[::-1], blank, np.maximum)[:-1][::-1, ::-1]
+        states = (alpha[:-1] + scores[:, classes] + beta).argmax(-1)
+        path += classes[states].tolist()
+        totals.append(alpha[-1, -1])
+        for i, label in enumerate(tokens):
+            frames = np.flatnonzero(states == 2 * i + 1)
+            spans.append([frames[0], frames[-1] + 1])
+            confidences.append(np.exp(scores[frames, label]).mean())
+    return (
+        logits.with_values(np.array(path, np.int64)),
+        np.array(totals),
+        labels.with_values(np.array(spans, np.int64).reshape(-1, 2)),
+        labels.with_values(np.array(confidences)),
+    )

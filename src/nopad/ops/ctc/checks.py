@@ -4,7 +4,7 @@ from typing import Any
 
 from nopad.tensors.arrays import Array, HostArray
 from nopad.tensors.checks import as_floats, as_int, as_integers, check_shape, first_outside
-from nopad.tensors.offsets import check_offsets, sequence_of
+from nopad.tensors.offsets import sequence_of
 from nopad.tensors.ragged import Ragged, check_ragged
 
 
@@ -38,23 +38,13 @@ def check_paired(op: str, **pair: Ragged) -> None:
         )
 
 
-def check_labelled(
-    op: str,
-    logits: HostArray,
-    offsets: HostArray,
-    labels: HostArray,
-    label_offsets: HostArray,
-    blank: int,
-) -> None:
-    """Check both sets of offsets, and that every label is a class other than the blank."""
-    check_offsets(op, "logits.offsets", offsets, len(logits))
-    check_offsets(op, "labels.offsets", label_offsets, len(labels))
+def check_labels(op: str, labels: HostArray, offsets: HostArray, classes: int, blank: int) -> None:
+    """Check that every label is a class other than the blank."""
 
     def describe(at: int) -> str:
-        sequence = sequence_of(label_offsets, at)
-        return f"{op}: label {at - label_offsets[sequence]} of sequence {sequence} is {labels[at]}"
+        sequence = sequence_of(offsets, at)
+        return f"{op}: label {at - offsets[sequence]} of sequence {sequence} is {labels[at]}"
 
-    classes = logits.shape[1]
     if (bad := first_outside(labels, 0, classes)) is not None:
         raise IndexError(
             f"{describe(bad)}, but logits has {classes} classes, so labels must be in "

@@ -12,7 +12,9 @@ import numpy as np
 
 from nopad.cpu.jit import inline, serial
 from nopad.cpu.simd import lanes
+from nopad.ops.ctc.checks import check_labels
 from nopad.tensors.arrays import HostArray
+from nopad.tensors.offsets import check_offsets
 
 MARGIN = 8  # the most float64 lanes of any vector width
 _SPACING = MARGIN + 1
@@ -38,11 +40,14 @@ class Lattice(NamedTuple):
     skips: HostArray
 
 
-def build(labels: HostArray, offsets: HostArray, classes: int, blank: int) -> Lattices:
+def build(op: str, labels: HostArray, offsets: HostArray, classes: int, blank: int) -> Lattices:
+    """Check the labels, and lay them out."""
+    check_offsets(op, "labels.offsets", offsets, len(labels))
     count = len(offsets) - 1
     size = len(labels) + _SPACING * count
     lattices = Lattices(offsets, np.empty(count, np.int64), *np.zeros((3, size), np.int64))
-    _number_slots(labels, blank, np.zeros(classes, np.int64), lattices)
+    if not _number_slots(labels, blank, np.zeros(classes, np.int64), lattices):
+        check_labels(op, labels, offsets, classes, blank)
     return lattices
 
 
@@ -76,13 +81,16 @@ def band(frame: int, frames_left: int, lowest: int, highest: int) -> tuple[int, 
 
 
 @serial
-def _number_slots(labels: HostArray, blank: int, slot_of: HostArray, lattices: Lattices) -> None:
+def _number_slots(labels: HostArray, blank: int, slot_of: HostArray, lattices: Lattices) -> bool:
+    """Return False at a bad label."""
     for sequence in range(len(lattices.slot_counts)):
         size, _, classes, slots, skips = lattice_of(lattices, sequence)
         classes[:] = blank
         count, previous = 1, blank
         for at in range(size):
             label = labels[lattices.offsets[sequence] + at]
+            if not 0 <= label < len(slot_of) or label == blank:
+                return False
             if slot_of[label] == 0:
                 slot_of[label], classes[count] = count, label
                 count += 1
@@ -91,3 +99,4 @@ def _number_slots(labels: HostArray, blank: int, slot_of: HostArray, lattices: L
         lattices.slot_counts[sequence] = count
         for slot in range(count):
             slot_of[classes[slot]] = 0
+    return True

@@ -11,7 +11,6 @@ from nopad.cpu.launch import Task, kernel, span
 from nopad.cpu.simd import lanes, load, splat, store
 from nopad.cpu.threads import Team
 from nopad.cpu.vecmath import exp_nonpositive
-from nopad.ops.ctc.checks import check_labelled
 from nopad.ops.ctc.cpu import recursion
 from nopad.ops.ctc.cpu.lattice import MARGIN, Lattices, build, lattice_of, padded
 from nopad.ops.ctc.cpu.recursion import Segment
@@ -19,7 +18,7 @@ from nopad.ops.ctc.cpu.softmax import SCALE, SHIFT, frame_norms, unit_norms
 from nopad.ops.ctc.cpu.stages import Schedule, Turn, assignment, count_segments, due
 from nopad.ops.ctc.cpu.wide import Row
 from nopad.tensors.arrays import HostArray
-from nopad.tensors.offsets import to_lengths
+from nopad.tensors.offsets import check_offsets, to_lengths
 
 # Above this, over all threads, a sequence is cut into segments, each recomputed from a checkpoint
 # on the way back. The bits are the same either way.
@@ -66,7 +65,8 @@ def forward(
     `slots` is at least `slots_needed`, or 0 when no gradient is wanted. The norms' SCALE is 0
     throughout a sequence whose loss is infinite, and NaN where it is NaN.
     """
-    check_labelled("ctc_loss", logits, offsets, labels, label_offsets, blank)
+    check_offsets("ctc_loss", "logits.offsets", offsets, len(logits))
+    lattices = build("ctc_loss", labels, label_offsets, logits.shape[1], blank)
     frames, sizes = to_lengths(offsets), to_lengths(label_offsets)
     most_frames, most_labels = int(frames.max(initial=1)), int(sizes.max(initial=0))
     most_slots = min(logits.shape[1], most_labels + 1)
@@ -75,7 +75,7 @@ def forward(
     batch = _Batch(
         logits,
         offsets,
-        build(labels, label_offsets, logits.shape[1], blank),
+        lattices,
         zero_infinity,
         np.empty(len(frames), logits.dtype),
         frame_norms(logits) if normalize else unit_norms(len(logits)),
@@ -196,9 +196,9 @@ def backward(
     normalize: bool,
 ) -> HostArray:
     """The gradient of the losses times `weights`: the softmax, if any, minus the occupancy."""
-    if occupancy.shape[1] == 0:
-        raise ValueError("ctc_loss: slots was 0, so the forward pass kept nothing for a gradient.")
-    lattices = build(labels, label_offsets, logits.shape[1], blank)
+    lattices = build("ctc_loss", labels, label_offsets, logits.shape[1], blank)
+    if lattices.slot_counts.max(initial=0) > occupancy.shape[1]:
+        raise ValueError("ctc_loss: labels changed after the forward pass. Pass a copy of them.")
     gradient = memory.empty(logits.shape, logits.dtype)
     team = Team(0.5 * logits.size + occupancy.size)
     args = weights, logits, offsets, lattices, norms, occupancy, normalize, gradient

@@ -1,0 +1,138 @@
+"""`CTCLoss`: torch's module, on nopad's operator."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nopad.ops.ctc import ctc_loss
+from nopad.tensors.arrays import is_traced, to_host, to_torch
+from nopad.tensors.checks import (
+    as_array,
+    as_int,
+    as_integers,
+    check_choice,
+    check_shape,
+    first_outside,
+)
+from nopad.tensors.ragged import Ragged
+
+_OP = "CTCLoss"
+
+
+class CTCLoss(torch.nn.Module):
+    """`torch.nn.CTCLoss`, which also takes `Ragged` log-probabilities and targets.
+
+    The gradient is the true derivative with respect to `log_probs`. Torch's is not, but the two
+    agree once they have passed back through a log-softmax.
+
+    Args:
+        blank: The class that spells nothing.
+        reduction: "none", "sum", or "mean": the mean of each loss over its number of labels.
+        zero_infinity: Whether to give 0 in place of an infinite loss.
+    """
+
+    __module__ = "nopad.nn"
+
+    def __init__(
+        self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False
+    ) -> None:
+        super().__init__()
+        check_choice(_OP, "reduction", reduction, ("none", "mean", "sum"))
+        self.blank = as_int(_OP, "blank", blank, least=0)
+        self.reduction, self.zero_infinity = reduction, zero_infinity
+
+    def forward(
+        self,
+        log_probs: Tensor | Ragged,
+        targets: Tensor | Ragged,
+        input_lengths: Any = None,
+        target_lengths: Any = None,
+    ) -> Tensor:
+        """Each of the first two is a `Ragged`, or a tensor that comes with its lengths.
+
+        Args:
+            log_probs: `(steps, batch, classes)`, or `(steps, classes)` for one sequence.
+            targets: `(batch, longest)` padded labels, or all the labels end to end.
+            input_lengths: The number of frames in each sequence.
+            target_lengths: The number of labels in each sequence.
+        """
+        unbatched = isinstance(log_probs, Tensor) and log_probs.ndim == 2
+        frames, labels = _frames(log_probs, input_lengths), _labels(targets, target_lengths)
+        options: dict[str, Any] = {"blank": self.blank, "zero_infinity": self.zero_infinity}
+        losses = to_torch(ctc_loss(frames, labels, normalize=False, **options))
+        if self.reduction == "mean":
+            return (losses / to_torch(labels.lengths).clamp(min=1).to(losses.device)).mean()
+        if self.reduction == "sum":
+            return losses.sum()
+        return losses[0] if unbatched else losses
+
+    def extra_repr(self) -> str:
+        return (
+            f"blank={self.blank}, reduction={self.reduction!r}, zero_infinity={self.zero_infinity}"
+        )
+
+
+def _frames(log_probs: Any, lengths: Any) -> Ragged:
+    if isinstance(log_probs, Ragged):
+        _refuse_lengths("log_probs", "input_lengths", lengths)
+        return log_probs
+    padded = to_torch(as_array(_OP, "log_probs", log_probs))
+    padded = padded[:, None] if padded.ndim == 2 else padded
+    check_shape(_OP, "log_probs", padded, "steps", "batch", "classes")
+    steps, batch, _ = padded.shape
+    lengths = _as_lengths("input_lengths", lengths)
+    sequence, step = _positions("input_lengths", lengths, batch, steps)
+    # Unlike indexing by two vectors, this has a fast backward pass.
+    rows = padded.flatten(0, 1).index_select(0, (step * batch + sequence).to(padded.device))
+    return Ragged.from_lengths(rows, lengths)
+
+
+def _labels(targets: Any, lengths: Any) -> Ragged:
+    if isinstance(targets, Ragged):
+        _refuse_lengths("targets", "target_lengths", lengths)
+        return targets
+    labels, lengths = (
+        to_torch(as_array(_OP, "targets", targets)),
+        _as_lengths("target_lengths", lengths),
+    )
+    if labels.ndim != 1:
+        check_shape(_OP, "targets", labels, "batch", "longest")
+        labels = labels[_positions("target_lengths", lengths, *labels.shape)]
+    elif not is_traced(labels) and (lengths.sum() != len(labels) or (lengths < 0).any()):
+        raise ValueError(
+            f"{_OP}: targets holds {len(labels)} labels end to end, so target_lengths must be "
+            f"non-negative and sum to that, but is {lengths}. Padded targets are (batch, longest)."
+        )
+    if labels.is_floating_point():  # torch takes these
+        if not is_traced(labels) and (labels != labels.round()).any():
+            raise ValueError(f"{_OP}: targets must hold whole numbers. Pass class indices.")
+        labels = labels.long()
+    return Ragged.from_lengths(labels, lengths)
+
+
+def _refuse_lengths(owner: str, name: str, lengths: Any) -> None:
+    if lengths is not None:
+        raise TypeError(f"{_OP}: {owner} is a Ragged, which has its own lengths. Omit {name}.")
+
+
+def _as_lengths(name: str, lengths: Any) -> Tensor:
+    if lengths is None:
+        raise TypeError(f"{_OP}: {name} is missing. Pass it, or pass a Ragged.")
+    if isinstance(lengths, int | list | tuple) and torch.compiler.is_compiling():
+        lengths = torch.tensor(lengths)
+    return to_torch(as_integers(_OP, name, lengths)).cpu().reshape(-1)
+
+
+def _positions(name: str, lengths: Tensor, batch: int, steps: int) -> tuple[Tensor, ...]:
+    """The sequence and the step of every entry that is not padding."""
+    check_shape(_OP, name, lengths, batch)
+    if (
+        not is_traced(lengths)
+        and (bad := first_outside(to_host(lengths), 0, steps + 1)) is not None
+    ):
+        raise ValueError(
+            f"{_OP}: {name} is {int(lengths[bad])} for sequence {bad}, but must be in "
+            f"[0, {steps}]. log_probs is (steps, batch, classes), and targets (batch, longest)."
+        )
+    return (torch.arange(steps, device="cpu") < lengths[:, None]).nonzero(as_tuple=True)
