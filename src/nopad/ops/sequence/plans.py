@@ -1,0 +1,62 @@
+"""Index plans: which rows to take, worked out from offsets on the host.
+
+These are the steps that read contents, so `autograd` registers each for traced code to call.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nopad.tensors.arrays import HostArray
+from nopad.tensors.offsets import check_offsets, select, to_lengths
+from nopad.tensors.ragged import check_lod
+
+
+def reversed_rows(offsets: HostArray, rows: int) -> HostArray:
+    check_offsets("sequence_reverse", "x.offsets", offsets, rows)
+    return np.repeat(offsets[:-1] + offsets[1:] - 1, to_lengths(offsets)) - np.arange(rows)
+
+
+def repeated_items(offsets: HostArray, total: int) -> HostArray:
+    """List each sequence's index as often as the sequence is long."""
+    check_offsets("sequence_expand", "the offsets of y", offsets, total)
+    return np.repeat(np.arange(len(offsets) - 1), to_lengths(offsets))
+
+
+def merged_items(mask: HostArray, true_count: int, false_count: int) -> HostArray:
+    """For each entry of the mask, its place among the true items followed by the false ones."""
+    found = np.count_nonzero(mask)
+    if (found, len(mask) - found) != (true_count, false_count):
+        raise ValueError(
+            f"sequence_merge: mask has {found} true and {len(mask) - found} false entries, but "
+            f"if_true has {true_count} items and if_false has {false_count}. "
+            "Pass the mask of the split, and its results in the same order."
+        )
+    trues_so_far = np.cumsum(mask, dtype=np.int64)
+    return np.where(mask, trues_so_far - 1, true_count + np.arange(len(mask)) - trues_so_far)
+
+
+def interleaved_items(lods: Sequence[HostArray], inputs: int) -> HostArray:
+    """Deal out the innermost sequences of the inputs in turn. `lods` is all their levels."""
+    depth, count = len(lods) // inputs, len(lods[-1]) - 1
+    for which in range(1, inputs):
+        for level in range(depth - 1):
+            if not np.array_equal(lods[which * depth + level], lods[level]):
+                raise ValueError(
+                    f"sequence_concat: inputs 0 and {which} differ in level {level}, but only the "
+                    "innermost may differ. Drop the other levels with x.with_lod(x.offsets)."
+                )
+    return np.arange(inputs * count).reshape(inputs, count).T.flatten()
+
+
+def selected_rows(
+    op: str, lod: Sequence[HostArray], rows: int, items: HostArray
+) -> list[HostArray]:
+    """The offsets of these outermost items, level by level, and last the rows that they hold."""
+    check_lod(op, lod, rows)
+    chosen, taken = select(lod, items)
+    return [*chosen, taken]
+
+
+permuted_rows = selected_rows
+"""The same for a permutation, where tracing can tell the sizes of the results."""
