@@ -54,12 +54,12 @@ sequence_softmax = define(
 )
 
 
-def _indices(size: int) -> Tensor:
+def _indices(size: int | torch.SymInt) -> Tensor:
     return torch.empty(size, dtype=torch.int64, device="cpu")
 
 
 def _fake_selection(op: str, lod: list[Tensor], rows: int, items: Tensor) -> list[Tensor]:
-    sizes = [torch.library.get_ctx().new_dynamic_size() for _ in lod]
+    sizes: list[Any] = [torch.library.get_ctx().new_dynamic_size() for _ in lod]
     return [_indices(size) for size in (items.shape[0] + 1, *sizes)]
 
 

@@ -168,7 +168,7 @@ def _reduce(
                 results = _reduce_tile(rule, x, start + column, rows, width, vectors, None)
                 for i, result in enumerate(results):
                     store(out, at + column + i * x.lanes, result)
-            done += tiles * size  # type: ignore[assignment]
+            done += tiles * size
         with when(width > done):
             (result,) = _reduce_tile(rule, x, start + done, rows, width, 1, width - done)
             store(out, at + done, result, width - done)

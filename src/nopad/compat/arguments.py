@@ -1,0 +1,52 @@
+"""Conventions that both frameworks have, and nopad's own operators do not."""
+
+from typing import Any
+
+from nopad.tensors.arrays import Array, HostArray, astype, dtype_name, is_torch, is_traced, to_host
+from nopad.tensors.checks import WORKING_DTYPES, as_array, as_integers, check_shape, first_outside
+from nopad.tensors.ragged import Ragged
+
+
+def truncated(op: str, name: str, value: Any) -> Array:
+    """Return int64 indices. MXNet usually holds them as floats, which it rounds toward zero."""
+    array = as_array(op, name, value)
+    if dtype_name(array) not in WORKING_DTYPES:
+        return as_integers(op, name, array)
+    if not is_traced(array) and not (abs(astype(array, "float64")) < 2.0**63).all():
+        raise ValueError(f"{op}: {name} holds NaN, infinity or a number that fits no integer.")
+    return astype(array, "int64")
+
+
+def as_lengths(op: str, name: str, value: Any, count: int, longest: int) -> HostArray:
+    """Check `count` lengths, given as a vector or a column."""
+    lengths = without_column(to_host(truncated(op, name, value)))
+    check_shape(op, name, lengths, count)
+    if (bad := first_outside(lengths, 0, longest + 1)) is not None:
+        raise ValueError(
+            f"{op}: {name}[{bad}] is {lengths[bad]}, but the padded length is {longest}, "
+            f"so it must be in [0, {longest}]."
+        )
+    return lengths
+
+
+def unpadded(op: str, name: str, padded: Array, lengths: Any) -> Ragged:
+    """Cut batch-first `padded` to the `lengths` called `name`; None keeps every step."""
+    count, steps = padded.shape[:2]
+    if lengths is None:
+        rows = padded.reshape(count * steps, *padded.shape[2:])
+        return Ragged.from_lengths(rows, [steps] * count)
+    return Ragged.from_padded(padded, as_lengths(op, name, lengths, count, steps))
+
+
+def without_column(array: Array) -> Array:
+    """Turn `(rows, 1)`, as Paddle shapes its labels, lengths and masks, into `(rows,)`."""
+    return array[:, 0] if array.ndim == 2 and array.shape[1] == 1 else array
+
+
+def needs_gradient(*values: Any) -> bool:
+    """Whether autograd is recording an operation on these."""
+    if not any(is_torch(value) and value.requires_grad for value in values):
+        return False
+    import torch
+
+    return torch.is_grad_enabled()
