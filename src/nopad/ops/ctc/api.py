@@ -42,14 +42,20 @@ def ctc_loss(
     scores, blank = as_scores(op, logits.values, blank)
     tokens = as_tokens(op, "labels", labels)
     check_paired(op, logits=logits, labels=labels)
-    batch = scores, logits.offsets, tokens, labels.offsets
     options = blank, bool(normalize), bool(zero_infinity)
     if is_torch(scores) or is_torch(tokens):
         from nopad.ops.ctc import autograd
 
-        losses = autograd.ctc_loss(*map(to_torch, batch), *options)
+        batch = (
+            to_torch(scores),
+            to_torch(logits.offsets),
+            to_torch(tokens),
+            to_torch(labels.offsets),
+        )
+        losses: Array = autograd.ctc_loss(*batch, *options)
     else:
-        losses, _, _ = loss.forward(*map(to_host, batch), *options, 0)
+        batch = to_host(scores), logits.offsets, to_host(tokens), labels.offsets
+        losses, _, _ = loss.forward(*batch, *options, slots=0)
     return in_dtype_of(losses, logits.values)
 
 

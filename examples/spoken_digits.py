@@ -1,0 +1,169 @@
+"""Recognise strings of spoken digits with a BiLSTM and CTC, then find when each was said.
+
+RECORDINGS is a folder or a .tar.gz of the Free Spoken Digit Dataset (Zohar Jackson and
+contributors, CC BY-SA 4.0): 8 kHz mono 16-bit files named DIGIT_SPEAKER_TAKE.wav. Takes 0 to 4 are
+held out. Recordings are joined at random, and labelled with their digits but no times.
+"""
+
+import argparse
+import io
+import re
+import sys
+import tarfile
+import wave
+from pathlib import Path
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+import nopad
+from nopad import Ragged
+
+RATE, WINDOW, HOP, BANDS = 8000, 256, 80, 32
+STACK = 3  # spectra per frame, which makes a frame 30 ms
+BLANK = 10
+BATCH = 16
+
+
+def wav_files(source):
+    if source.is_dir():
+        yield from ((path.name, path.read_bytes()) for path in source.rglob("*.wav"))
+    else:
+        with tarfile.open(source) as archive:
+            for member in filter(tarfile.TarInfo.isfile, archive):
+                yield Path(member.name).name, archive.extractfile(member).read()
+
+
+def read_samples(name, data):
+    try:
+        with wave.open(io.BytesIO(data)) as sound:
+            if sound.getparams()[:3] != (1, 2, RATE):
+                raise wave.Error("it must be 8 kHz, mono and 16-bit")
+            return np.frombuffer(sound.readframes(sound.getnframes()), "<i2") / 2**15
+    except (wave.Error, EOFError, ValueError) as error:
+        raise ValueError(f"{name}: {str(error) or 'it is cut short'}") from None
+
+
+def mel_filters():
+    mels = np.log1p(np.fft.rfftfreq(WINDOW, 1 / RATE) / 700)
+    centres = np.linspace(0, mels[-1], BANDS + 2)[1:-1]
+    return np.maximum(0, 1 - abs(mels[:, None] - centres) / centres[0])
+
+
+def features(samples, filters):
+    """Log-mel spectra, relative to the loudest, as `(frames, STACK * BANDS)`."""
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(samples, WINDOW), WINDOW)[::HOP]
+    energy = abs(np.fft.rfft(windows * np.hanning(WINDOW))) ** 2 @ filters
+    spectra = np.log(energy / (energy.max() + 1e-12) + 1e-6) / 3 + 3
+    whole = len(spectra) - len(spectra) % STACK
+    return torch.tensor(spectra[:whole].reshape(-1, STACK * BANDS), dtype=torch.float32)
+
+
+def load(source):
+    """Return the training and the test recordings, each as `(features, digit)`."""
+    train, test, filters = [], [], mel_filters()
+    for name, data in sorted(wav_files(source)):
+        if match := re.fullmatch(r"(\d)_.+_(\d+)\.wav", name):
+            recording = features(read_samples(name, data), filters), int(match[1])
+            (test if int(match[2]) < 5 else train).append(recording)
+    if not train or not test:
+        raise ValueError("it needs DIGIT_SPEAKER_TAKE.wav files, with takes below 5 and from 5 up")
+    return train, test
+
+
+def utterances(recordings, rng):
+    """Shuffle the recordings and join them, about four at a time."""
+    order = rng.permutation(len(recordings))
+    ends = np.cumsum(rng.integers(2, 7, len(order)))
+    groups = [[recordings[i] for i in group] for group in np.split(order, ends[ends < len(order)])]
+    frames = Ragged.from_list(torch.cat([sound for sound, _ in group]) for group in groups)
+    return frames, Ragged.from_list([digit for _, digit in group] for group in groups)
+
+
+class Recogniser(torch.nn.Module):
+    def __init__(self, hidden=96):
+        super().__init__()
+        self.lstm = nopad.nn.LSTM(STACK * BANDS, hidden, num_layers=2, bidirectional=True)
+        self.output = torch.nn.Linear(2 * hidden, BLANK + 1)
+
+    def forward(self, frames):
+        states, _ = self.lstm(frames)
+        return states.with_values(self.output(states.values))
+
+
+def fit(model, recordings, epochs, rng):
+    optimiser = torch.optim.Adam(model.parameters())
+    for epoch in (progress := tqdm(range(epochs), unit="epoch")):
+        optimiser.param_groups[0]["lr"] = 5e-3 * min(1, 2 * (1 - epoch / epochs))
+        frames, digits = utterances(recordings, rng)
+        for first in range(0, len(frames), BATCH):
+            batch = slice(first, first + BATCH)
+            loss = nopad.ctc_loss(model(frames[batch]), digits[batch], blank=BLANK).mean()
+            optimiser.zero_grad()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 2)
+            optimiser.step()
+        progress.set_postfix(loss=f"{loss.item():.3f}")
+
+
+def draw(path, frames, logits, digits, spans):
+    from matplotlib.figure import Figure
+
+    step = STACK * HOP / RATE
+    figure = Figure(figsize=(8, 3.4), layout="constrained")
+    above, below = figure.subplots(2, sharex=True, height_ratios=[3, 2])
+    extent = 0, len(frames) * step, 0, BANDS
+    above.imshow(frames.reshape(-1, BANDS).T, "Greys", origin="lower", aspect="auto", extent=extent)
+    above.set(ylabel="mel band")
+    probabilities, edges = logits.softmax(-1), step * np.arange(len(frames) + 1)
+    below.stairs(probabilities[:, BLANK], edges, baseline=None, color="silver", label="blank")
+    for digit in sorted(set(digits)):
+        below.stairs(probabilities[:, digit], edges, fill=True, color=f"C{digit}")
+    for digit, (start, end) in zip(digits, step * np.array(spans), strict=True):
+        above.axvspan(start, end, color=f"C{digit}", alpha=0.4)
+        above.text((start + end) / 2, BANDS + 1, digit, color=f"C{digit}", ha="center", size=14)
+    below.set(xlabel="seconds", ylabel="probability")
+    below.legend(loc="center right", frameon=False)
+    with path.open("xb") as file:
+        figure.savefig(file, format="png", dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recordings", type=Path, metavar="RECORDINGS")
+    parser.add_argument("--epochs", type=int, default=15)
+    parser.add_argument(
+        "--picture", type=Path, help="a new PNG of one alignment (needs matplotlib)"
+    )
+    args = parser.parse_args()
+    if args.picture and (args.picture.exists() or not args.picture.parent.is_dir()):
+        parser.error(f"--picture must be a new file in a folder that exists, not {args.picture}")
+    try:
+        train, test = load(args.recordings)
+    except (OSError, EOFError, ValueError, tarfile.TarError) as error:
+        sys.exit(f"Cannot read {args.recordings}: {error}")
+
+    torch.manual_seed(0)
+    model = Recogniser()
+    fit(model, train, args.epochs, np.random.default_rng(0))
+
+    frames, digits = utterances(test, np.random.default_rng(1))
+    with torch.no_grad():
+        logits = model(frames)
+    greedy = nopad.ctc_greedy_decode(logits, blank=BLANK)
+    beam = Ragged.from_list(best.labels for (best,) in nopad.ctc_beam_search(logits, blank=BLANK))
+    for name, heard in ("greedy", greedy), ("beam search", beam):
+        errors = int(nopad.edit_distance(heard, digits).sum())
+        print(f"{name}: {errors} errors in {len(test)} digits ({errors / len(test):.1%})")
+
+    aligned, i = nopad.ctc_align(logits, digits, blank=BLANK), digits.lengths.argmax()
+    said, spans = digits[i].tolist(), aligned.spans[i].tolist()
+    for digit, (start, _), confidence in zip(said, spans, aligned.confidences[i], strict=True):
+        print(f"{digit} at {start * STACK * HOP / RATE:.2f} s, confidence {confidence:.2f}")
+    if args.picture:
+        draw(args.picture, frames[i], logits[i], said, spans)
+
+
+if __name__ == "__main__":
+    main()
