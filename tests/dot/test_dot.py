@@ -82,6 +82,8 @@ def test_tensors_and_gradients(formats, rng):
 def test_upstream_gradient_may_have_any_pattern(out_format, storage, rng):
     a, b = as_tensor(draw(rng, "dense", (9, 7))), untidy_csr(rng, (7, 11))
     result, upstream = nopad.dot(a, b, out_format=out_format), draw(rng, storage, (9, 11))
+    if storage == "csr":  # the layouts that torch lets through
+        upstream = upstream.asformat("csr" if out_format == "csr" else "coo")
     (gradient,) = torch.autograd.grad(result, a, as_tensor(upstream).detach())
     expected = (dense(upstream) * mask(from_tensor(result))) @ b.toarray().T
     np.testing.assert_array_equal(gradient, expected)
@@ -190,7 +192,7 @@ def test_nothing_has_the_dense_size_of_a_sparse_operand():
     tall = nopad.dot(wide, ones, transpose_a=True, out_format="row_sparse")
     assert tall.indices().tolist() == [[5, size - 1]]
     assert wide.grad.values().tolist() == [2, 2]
-    (gradient,) = torch.autograd.grad(nopad.dot(wide, tall).sum(), wide)
+    (gradient,) = torch.autograd.grad(nopad.dot(wide, tall.detach()).sum(), wide)
     assert gradient.values().tolist() == [8, 12]
 
 

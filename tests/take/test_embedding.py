@@ -2,7 +2,6 @@ import sys
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import nopad
 from nopad import Ragged
@@ -28,7 +27,7 @@ def twins(**options):
 def test_matches_torch(options, shape):
     ours, theirs = twins(**options)
     ids, upstream = torch.randint(12, shape, dtype=torch.int32), torch.randn(*shape, 10)
-    results = ours(ids), theirs(ids)
+    results = ours(ids), theirs(ids.flatten()).view_as(upstream)  # its sparse one needs an axis
     assert torch.equal(*results)
     assert torch.equal(ours.weight, theirs.weight)
     for result in results:
@@ -84,18 +83,18 @@ def test_sparse_gradient_costs_nothing_per_row_of_the_table():
 )
 def test_compiles_to_one_graph(options):
     torch.compiler.reset()
-    table, counter = Embedding(12, 10, **options), CompileCounterWithBackend("aot_eager")
+    table = Embedding(12, 10, **options)
 
     def run(ids):
         return nopad.take(table(ids).values, ids.values % 2, -1).sum()
 
-    compiled = torch.compile(run, backend=counter, fullgraph=True, dynamic=True)
-    for lengths in [3, 0, 4], [5, 1, 2, 9, 2]:
+    compiled = torch.compile(run, backend="aot_eager", fullgraph=True, dynamic=True)
+    for lengths, stance in ([3, 0, 4], "default"), ([5, 1, 2, 9, 2], "fail_on_recompile"):
         ids = Ragged.from_lengths(torch.randint(12, (sum(lengths),)), lengths)
-        results = compiled(ids), run(ids)
+        with torch.compiler.set_stance(stance):
+            results = compiled(ids), run(ids)
         assert torch.equal(*results)
         assert torch.equal(*(torch.autograd.grad(loss, table.weight)[0] for loss in results))
-    assert counter.frame_count == 1
 
 
 def test_a_sparse_table_works_inside_compiled_code():

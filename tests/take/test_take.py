@@ -82,9 +82,9 @@ def test_rows_of_a_sparse_matrix(storage, mode, rng):
         assert type(result) is scipy.sparse.csr_array
         np.testing.assert_array_equal(result.toarray(), matrix.toarray()[rows])
         np.testing.assert_array_equal(mask(result), mask(matrix)[rows])
-    tensor.values().sum().backward()
+    (gradient,) = torch.autograd.grad(tensor.values().sum(), leaf)
     repeats = np.bincount(rows, minlength=9)[:, None]
-    np.testing.assert_array_equal(leaf.grad.to_dense(), repeats * mask(matrix))
+    np.testing.assert_array_equal(gradient.to_dense(), repeats * mask(matrix))
     assert type(nopad.take(scipy.sparse.csr_matrix(matrix), [])) is scipy.sparse.csr_matrix
 
 

@@ -3,7 +3,6 @@
 SciPy is imported only to build a result: a SciPy operand can only arrive once it is loaded.
 """
 
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +13,8 @@ from nopad.tensors.arrays import Array, HostArray, is_torch, to_host
 from nopad.tensors.checks import as_array, as_integers, first_outside
 from nopad.tensors.csr import Csr, check_csr, index_dtype
 from nopad.tensors.row_sparse import RowSparse
+
+_UNCOMPILED: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
 def is_sparse(value: Any) -> bool:
@@ -28,12 +29,11 @@ def is_sparse(value: Any) -> bool:
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Hide `function` from `torch.compile`, which can trace neither sparse tensors nor kernels."""
-    return _disabled(function) if "torch._dynamo" in sys.modules else function
-
-
-@functools.cache
-def _disabled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return sys.modules["torch"].compiler.disable(function)
+    if "torch._dynamo" not in sys.modules:
+        return function
+    if function not in _UNCOMPILED:  # not `functools.cache`, about which the compiler warns
+        _UNCOMPILED[function] = sys.modules["torch"].compiler.disable(function)
+    return _UNCOMPILED[function]
 
 
 def unpack(op: str, name: str, value: Any) -> Array | Csr | RowSparse:

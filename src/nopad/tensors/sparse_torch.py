@@ -84,6 +84,11 @@ class _BuildCsr(torch.autograd.Function):
         if upstream.layout == torch.strided:
             return upstream[to_torch(rows), to_torch(columns)], None, None, None
         upstream, width = upstream.to_sparse_coo().coalesce(), upstream.shape[1]
+        if upstream.sparse_dim() == 1:
+            found, places = row_sparse.locate(rows, to_host(upstream.indices()[0]))
+            gradient = upstream.values().new_zeros(len(rows))
+            gradient[found] = upstream.values()[places, columns[found]]
+            return gradient, None, None, None
         its_rows, its_columns = to_host(upstream.indices())
         keys = rows * width + columns, its_rows * width + its_columns
         return values_at(*keys, upstream.values()), None, None, None
