@@ -1,0 +1,215 @@
+"""Reading and scoring tagged text, for `tagger.py` and `sparse_crf.py`.
+
+A file is CoNLL-U, whose UPOS column is the tag, or has a token a line: the word first, the tag
+last, and a blank line after each sentence. It may be gzipped. Entity tags are rewritten as BIO.
+"""
+
+import codecs
+import gzip
+import re
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from nopad import Ragged
+
+ENTITY_TAG = re.compile(r"O|[BIESLU]-.+|[BI]")
+CONLLU_ID = re.compile(r"\d+([-.]\d+)?", re.ASCII)
+METADATA = re.compile(r"#\s*(\S+( id)? = |newdoc$|newpar$)")  # any other # may be a token
+
+
+class Sentence(NamedTuple):
+    words: list[str]
+    tags: list[str]
+
+
+class Token(NamedTuple):
+    line: int
+    word: str
+    tag: str
+
+
+class CorpusError(ValueError):
+    pass
+
+
+def read_corpus(path: str | Path) -> list[Sentence]:
+    try:
+        lines = list(enumerate(_read_lines(Path(path)), 1))
+        runs = [list(run) for blank, run in groupby(lines, _separates) if not blank]
+        rows = [_fields(text) for run in runs[:20] for _, text in run if not text.startswith("#")]
+        numbered = sum(len(row) >= 8 and bool(CONLLU_ID.fullmatch(row[0])) for row in rows)
+        parse = _parse_conllu if 2 * numbered > len(rows) else _parse_columns
+        return _to_sentences([tokens for tokens in parse(runs) if tokens])
+    except (OSError, EOFError, zlib.error, CorpusError) as error:
+        raise CorpusError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _read_lines(path: Path) -> list[str]:
+    data = path.read_bytes()
+    if data.startswith(b"\x1f\x8b"):
+        data = gzip.decompress(data)
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise CorpusError(f"line {line} is not {encoding}. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise CorpusError("this is not plain text. Save it as UTF-8, gzipped or not.")
+    # Not splitlines(), which also cuts at characters that a token may hold.
+    return [line.removeprefix("\ufeff") for line in re.split(r"\r*\n|\r", text)]
+
+
+def _separates(line: tuple[int, str]) -> bool:
+    return not line[1].strip() or line[1].lstrip().startswith("-DOCSTART-")
+
+
+def _fields(text: str) -> list[str]:
+    text = text.strip(" \t")
+    return re.split(r" *\t[ \t]*" if "\t" in text else " +", text)
+
+
+def _parse_conllu(runs: list[list[tuple[int, str]]]) -> Iterator[list[Token]]:
+    for run in runs:
+        tokens: list[Token] = []
+        for line, text in run:
+            fields = _fields(text)
+            if fields[0].startswith("#"):
+                continue
+            if len(fields) != 10 or not CONLLU_ID.fullmatch(fields[0]):
+                raise CorpusError(f"line {line} is not an ID and 9 CoNLL-U columns: {text!r}")
+            if not fields[0].isdecimal():  # a multiword token or an empty node
+                continue
+            if int(fields[0]) != len(tokens) + 1:
+                raise CorpusError(
+                    f"line {line} has ID {fields[0]}, but is word {len(tokens) + 1} of its "
+                    "sentence. Put a blank line between sentences, and nowhere else."
+                )
+            if fields[3] == "_":
+                raise CorpusError(f"line {line} has no UPOS tag in column 4.")
+            tokens.append(Token(line, fields[1], fields[3]))
+        yield tokens
+
+
+def _parse_columns(runs: list[list[tuple[int, str]]]) -> Iterator[list[Token]]:
+    sentences = [
+        [(n, _fields(text)) for n, text in run if not METADATA.match(text)] for run in runs
+    ]
+    widths = Counter(len(fields) for rows in sentences for _, fields in rows)
+    width = max(2, max(widths, key=widths.__getitem__, default=0))
+    for rows in sentences:
+        for line, fields in rows:
+            if len(fields) != width:
+                raise CorpusError(
+                    f"line {line} should have {width} columns, from word to tag, between tabs or "
+                    f"spaces, but has {len(fields)}: {fields}"
+                )
+        yield [Token(line, fields[0], fields[-1].strip()) for line, fields in rows]
+
+
+def _to_sentences(sentences: list[list[Token]]) -> list[Sentence]:
+    tokens = [token for sentence in sentences for token in sentence]
+    if not tokens:
+        raise CorpusError("it holds no tagged words.")
+    line, word, tag = tokens[0]
+    if len(tokens) > 5 and all(ENTITY_TAG.fullmatch(t.word) or t.word.isdecimal() for t in tokens):
+        raise CorpusError(f"line {line} starts with {word!r}, like the rest. Put the word first.")
+    if all(token.tag.startswith('"') for token in tokens):
+        raise CorpusError(f"line {line} has the tag {tag}. Save the file without quotes.")
+    strays = [token for token in tokens if not ENTITY_TAG.fullmatch(token.tag)]
+    if 0 < len(strays) < len(tokens) / 5:
+        raise CorpusError(
+            f"line {strays[0].line} has the tag {strays[0].tag!r}, among entity tags such as O "
+            "and B-PER. Correct it, or remove the line if it is a header or a comment."
+        )
+    rewrite = list if strays else _to_bio
+    return [Sentence([t.word for t in s], rewrite([t.tag for t in s])) for s in sentences]
+
+
+def entities(tags: list[str]) -> list[tuple[int, int, str]]:
+    """The first word, last word and type suffix of each entity, in IOB1, BIO, BIOES or BILOU."""
+    found: list[tuple[int, int, str]] = []
+    for at, tag in enumerate(tags):
+        if at and tag[0] in "IEL" and tags[at - 1][0] in "BI" and tags[at - 1][1:] == tag[1:]:
+            found[-1] = found[-1][0], at, tag[1:]
+        elif tag != "O":
+            found.append((at, at, tag[1:]))
+    return found
+
+
+def _to_bio(tags: list[str]) -> list[str]:
+    bio = ["O"] * len(tags)
+    for first, last, suffix in entities(tags):
+        bio[first : last + 1] = [f"B{suffix}", *[f"I{suffix}"] * (last - first)]
+    return bio
+
+
+def marks_entities(tags: list[str]) -> bool:
+    return all(ENTITY_TAG.fullmatch(tag) for tag in set(tags))
+
+
+def score(sentences: list[Sentence], predicted: list[list[str]]) -> str:
+    """Report accuracy or, for entity tags, F1 over whole entities."""
+    gold = [sentence.tags for sentence in sentences]
+    expected, got = ([tag for tags in side for tag in tags] for side in (gold, predicted))
+    if not marks_entities(expected + got):
+        return f"accuracy {np.mean(np.array(expected) == np.array(got)):.2%}"
+    true, found = (
+        {(index, entity) for index, tags in enumerate(side) for entity in entities(tags)}
+        for side in (gold, predicted)
+    )
+    illegal = sum(tags != _to_bio(tags) for tags in predicted)
+    f1 = 2 * len(true & found) / max(1, len(true) + len(found))
+    return f"entity F1 {f1:.2%}, {illegal} illegal tag sequences"
+
+
+def shape(word: str) -> str:
+    """Letters and digits by kind, with runs cut short: "McCoy's" has shape "XxXx'x"."""
+    kinds = (
+        "X" if c.isupper() else "x" if c.isalpha() else "9" if c.isdigit() else c for c in word
+    )
+    return "".join(kind for kind, _ in groupby(kinds))
+
+
+class Vocabulary:
+    """Numbers for the tags and features of a training set.
+
+    `describe` gives each word of a sentence equally many features. Each column of them has its
+    own range of ids, the first of which stands for all values seen fewer than `min_count` times.
+    """
+
+    def __init__(
+        self,
+        sentences: list[Sentence],
+        describe: Callable[[list[str]], list[tuple[str, ...]]],
+        min_count: int = 1,
+    ) -> None:
+        self.describe = describe
+        self.tags = sorted({tag for sentence in sentences for tag in sentence.tags})
+        self.columns: list[tuple[dict[str, int], int]] = []
+        self.size = 0
+        for column in self._describe_all(sentences):
+            common = [value for value, count in Counter(column).items() if count >= min_count]
+            self.columns.append(({v: i for i, v in enumerate(common, self.size + 1)}, self.size))
+            self.size += 1 + len(common)
+
+    def encode_words(self, sentences: list[Sentence]) -> Ragged:
+        columns = zip(self._describe_all(sentences), self.columns, strict=True)
+        ids = [[known.get(value, rare) for value in column] for column, (known, rare) in columns]
+        return Ragged.from_lengths(np.stack(ids, axis=1), [len(s.words) for s in sentences])
+
+    def encode_tags(self, sentences: list[Sentence]) -> Ragged:
+        ids = {tag: index for index, tag in enumerate(self.tags)}
+        return Ragged.from_list([ids[tag] for tag in sentence.tags] for sentence in sentences)
+
+    def decode_tags(self, paths: list[list[int]] | Ragged) -> list[list[str]]:
+        return [[self.tags[tag] for tag in np.asarray(path)] for path in paths]
+
+    def _describe_all(self, sentences: list[Sentence]) -> Iterator[tuple[str, ...]]:
+        return zip(*(row for s in sentences for row in self.describe(s.words)), strict=True)

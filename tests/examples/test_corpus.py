@@ -1,0 +1,98 @@
+import gzip
+
+import pytest
+
+from examples.corpus import CorpusError, Sentence, Vocabulary, read_corpus, score, shape
+
+COLUMNS = "Zoë\tB-PER\nLee\tI-PER\nwon\tO\n\n#\tO\n#1\tO\nOslo\tB-LOC\n"
+ENTITIES = [
+    Sentence(["Zoë", "Lee", "won"], ["B-PER", "I-PER", "O"]),
+    Sentence(["#", "#1", "Oslo"], ["O", "O", "B-LOC"]),
+]
+CONLLU = """\
+# text = Zoë's #
+1-2 Zoë's _ _ _ _ _ _ _ _
+1 Zoë Zoë PROPN _ _ 3 nmod _ _
+2 's 's PART _ _ 1 case _ _
+2.1 is be AUX _ _ _ _ _ _
+3 # # SYM _ _ 0 root _ _
+
+# a remark
+1 Go go VERB _ _ 0 root _ _
+""".replace(" ", "\t")
+TREES = [Sentence(["Zoë", "'s", "#"], ["PROPN", "PART", "SYM"]), Sentence(["Go"], ["VERB"])]
+SAVED_AS = {
+    "plain": str.encode,
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "spaces": lambda text: text.replace("\t", "   ").encode(),
+    "trailing-blanks": lambda text: text.replace("\n", " \t\n").encode(),
+    "tab-separator": lambda text: text.replace("\n\n", "\n\t\n\n").encode(),
+    "no-last-newline": lambda text: text.rstrip().encode(),
+    "docstart": lambda text: f"-DOCSTART- -X- -X- O\n\n{text}".encode(),
+    "metadata": lambda text: f"# sent_id = 1\n{text}".encode(),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data):
+        (tmp_path / "corpus").write_bytes(data.encode() if isinstance(data, str) else data)
+        return read_corpus(tmp_path / "corpus")
+
+    return read
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_files_as_people_save_them(form, read):
+    assert read(SAVED_AS[form](COLUMNS)) == ENTITIES
+    assert read(SAVED_AS[form](CONLLU)) == TREES
+
+
+@pytest.mark.parametrize("tags", ["I-x I-x B-x O I-y", "B-x E-x S-x O S-y", "B-x L-x U-x O U-y"])
+def test_entity_schemes_become_bio(tags, read):
+    [sentence] = read("".join(f"word NN {tag}\n" for tag in tags.split()))
+    assert sentence.tags == ["B-x", "I-x", "B-x", "O", "B-y"]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (COLUMNS.replace("won\tO", "won"), "line 3 should have 2 columns"),
+        (COLUMNS.replace("\t", ","), "line 1 should have 2 columns"),
+        (f"word\ttag\n{COLUMNS}", "line 1 has the tag 'tag'"),
+        ("O\tthe\nB-LOC\tAlps\n" * 3, "line 1 starts with 'O'"),
+        ("1 the O\n2 Alps B-LOC\n" * 3, "line 1 starts with '1'"),
+        ('"the"\t"O"\n', "line 1 .* without quotes"),
+        (COLUMNS.encode("latin-1"), "line 1 is not utf-8"),
+        (COLUMNS.replace("ë", "e").encode("utf-16-le"), "not plain text"),
+        (gzip.compress(COLUMNS.encode())[:-9], "corpus: Compressed file ended"),
+        (CONLLU.replace("\n\n", "\n"), "line 8 has ID 1, but is word 4"),
+        (CONLLU.replace("\tcase", ""), "line 4 is not an ID and 9"),
+        (CONLLU.replace("VERB", "_"), "line 9 has no UPOS"),
+        ("\n\n", "no tagged words"),
+    ],
+)
+def test_errors_say_where(data, message, read):
+    with pytest.raises(CorpusError, match=message):
+        read(data)
+
+
+def test_missing_file(tmp_path):
+    with pytest.raises(CorpusError, match="absent: No such file"):
+        read_corpus(tmp_path / "absent")
+
+
+def test_scores():
+    assert score(TREES, [["PROPN", "PART", "X"], ["VERB"]]) == "accuracy 75.00%"
+    predicted = [["B-PER", "O", "O"], ["I-PER", "O", "B-LOC"]]
+    assert score(ENTITIES, predicted) == "entity F1 40.00%, 1 illegal tag sequences"
+
+
+def test_rare_features_share_an_id_in_each_column():
+    vocabulary = Vocabulary(ENTITIES, lambda words: [(w, shape(w)) for w in words], min_count=2)
+    assert vocabulary.encode_words(TREES).values.tolist() == [[0, 2], [0, 1], [0, 1], [0, 2]]
+    assert vocabulary.decode_tags(vocabulary.encode_tags(ENTITIES)) == [s.tags for s in ENTITIES]
