@@ -1,0 +1,7 @@
+"""Read the weight files of MXNet and PaddlePaddle, with neither installed."""
+
+from nopad.io.formats import load
+from nopad.io.recurrent import frozen_rnn, rnn_state_dict
+from nopad.io.source import FormatError
+
+__all__ = ["FormatError", "frozen_rnn", "load", "rnn_state_dict"]

@@ -1,0 +1,75 @@
+"""`load`: tell a file's format from its first bytes, and hand it to that reader."""
+
+import os
+import stat
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from nopad.io import containers, fluid, mxnet, pdparams
+from nopad.io.source import FormatError, blaming, opened
+
+
+def load(path: str | os.PathLike[str], *, names: Iterable[str] | None = None) -> dict[str, Any]:
+    """Read the arrays of an MXNet, Paddle or converted file. The content tells the format.
+
+    Args:
+        path: An MXNet `.params` file; a fluid tensor file, combined file or folder; a
+            `.pdparams` file; or the output of `nopad convert`.
+        names: For fluid alone. In a combined file, which stores no names, those of all its
+            tensors, in any order. In a folder, the files to read.
+
+    Returns:
+        A dict from name to NumPy array, `scipy.sparse.csr_array`, `RowSparse` or `Ragged`.
+        An MXNet list gets the names "0", "1" and so on, and a lone tensor that of its file.
+
+    Raises:
+        FormatError: If the file is truncated, damaged, or of another format, or if it pickles
+            anything but NumPy arrays and plain containers. This is a `ValueError`.
+    """
+    path, names = Path(path), _as_names(names)
+    if path.is_dir():
+        return fluid.read_folder(path, names)
+    with blaming(path):
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise FormatError("it is not a regular file, so its size is unknown. Save it first.")
+        return _read_file(path, names)
+
+
+def _read_file(path: Path, names: list[str] | None) -> dict[str, Any]:
+    with path.open("rb") as file:
+        head = file.read(9)
+    if names is not None and not head.startswith(fluid.MAGIC):
+        raise FormatError(
+            "names were given, but it is not a fluid file, the one kind to need them."
+        )
+    # First, because the size that starts such a file can look like any magic number.
+    if containers.is_safetensors(head):
+        return containers.read_safetensors(path)
+    if head.startswith(containers.NPZ_MAGICS):
+        return containers.read_npz(path)
+    with opened(path) as source:
+        if head.startswith(mxnet.MAGIC):
+            return mxnet.read(source)
+        if head.startswith(fluid.MAGIC):
+            return fluid.read(source, path.name, names)
+        if head.startswith(pdparams.MAGICS):
+            return pdparams.read(source, path.name)
+    if len(head) < 9:
+        raise FormatError(f"it is truncated: it has only {len(head)} bytes.")
+    raise FormatError(
+        f"it has the wrong magic number: it starts with {head[:8]!r}, unlike any MXNet, fluid, "
+        ".pdparams or converted file."
+    )
+
+
+def _as_names(names: Iterable[str] | None) -> list[str] | None:
+    if names is None:
+        return None
+    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else None
+    if listed is None or not all(isinstance(name, str) for name in listed):
+        raise TypeError(f"io.load: names must be a list of strings, but is {names!r}.")
+    if repeated := [name for name, count in Counter(listed).items() if count > 1]:
+        raise ValueError(f"io.load: names must differ, but {repeated[0]!r} is repeated.")
+    return listed

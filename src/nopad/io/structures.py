@@ -1,0 +1,81 @@
+"""Build sparse and ragged arrays from the parts that a file holds, checking that they agree."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from nopad.io.source import FormatError, byte_size
+from nopad.tensors.arrays import HostArray
+from nopad.tensors.checks import check_shape, first_outside
+from nopad.tensors.offsets import check_offsets
+from nopad.tensors.ragged import Ragged, check_lod
+from nopad.tensors.row_sparse import RowSparse
+
+
+def csr(
+    what: str, data: HostArray, indices: HostArray, indptr: HostArray, shape: Sequence[int]
+) -> Any:
+    from scipy.sparse import csr_array
+
+    if len(shape) != 2 or min(shape) < 0:
+        raise FormatError(f"{what} is CSR, but has shape {tuple(shape)}.")
+    indices, indptr = _as_indices(what, indices), _as_indices(what, indptr)
+    with _as_damage():
+        check_shape(what, "data", data, len(indices))
+        check_shape(what, "indptr", indptr, shape[0] + 1)
+        check_offsets(what, "indptr", indptr, len(indices), "stored values")
+    _check_range(what, "column", indices, shape[1])
+    if data.dtype == np.float16:
+        data = data.astype(np.float32)  # SciPy has no half precision
+    index = np.int32 if max(*shape, len(indices)) < 2**31 else np.int64
+    return csr_array((data, indices.astype(index), indptr.astype(index)), tuple(shape))
+
+
+def row_sparse(what: str, data: HostArray, indices: HostArray, shape: Sequence[int]) -> RowSparse:
+    if not shape:
+        raise FormatError(f"{what} is row-sparse, but has no axes.")
+    byte_size(data.dtype, shape, what)
+    indices = _as_indices(what, indices)
+    with _as_damage():
+        check_shape(what, "data", data, len(indices), *shape[1:])
+    _check_range(what, "row", indices, shape[0])
+    if (np.diff(indices) <= 0).any():  # MXNet's retain leaves rows in the order asked for
+        order = np.argsort(indices)
+        data, indices = data[order], indices[order]
+        if (repeats := np.diff(indices) == 0).any():
+            raise FormatError(f"{what} stores row {indices[repeats.argmax()]} twice.")
+    return RowSparse(data, indices, tuple(shape))
+
+
+def ragged(what: str, values: HostArray, lod: Sequence[HostArray]) -> Ragged:
+    if not values.ndim or not lod:
+        raise FormatError(f"{what} is ragged, but lacks rows or offsets.")
+    lod = [_as_indices(what, level) for level in lod]
+    with _as_damage():
+        check_lod(what, lod, len(values))
+    return Ragged(values, *lod)
+
+
+@contextmanager
+def _as_damage() -> Iterator[None]:
+    """What would be the caller's mistake in an argument is here the file's."""
+    try:
+        yield
+    except ValueError as error:
+        raise FormatError(str(error)) from None
+
+
+def _as_indices(what: str, array: HostArray) -> HostArray:
+    if array.ndim != 1 or array.dtype.kind != "i":
+        raise FormatError(
+            f"the indices of {what} must be a vector of signed integers, "
+            f"but are {array.dtype} with shape {array.shape}."
+        )
+    return array.astype(np.int64, copy=False)
+
+
+def _check_range(what: str, axis: str, indices: HostArray, size: int) -> None:
+    if (bad := first_outside(indices, 0, size)) is not None:
+        raise FormatError(f"{what} stores {axis} {indices[bad]}, but has {size} {axis}s.")
