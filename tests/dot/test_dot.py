@@ -193,7 +193,7 @@ def test_nothing_has_the_dense_size_of_a_sparse_operand():
     assert tall.indices().tolist() == [[5, size - 1]]
     assert wide.grad.values().tolist() == [2, 2]
     (gradient,) = torch.autograd.grad(nopad.dot(wide, tall.detach()).sum(), wide)
-    assert gradient.values().tolist() == [8, 12]
+    assert gradient.values().tolist() == [2 + 2, 3 + 3]  # the sums of the rows of `tall`
 
 
 def test_large_results_get_wide_indices(monkeypatch):

@@ -135,7 +135,7 @@ def _check_rank(op: str, name: str, shape: tuple[int, ...], out_format: str) -> 
 
 def _with_sparse_gradient(left: Block, right: Block) -> tuple[Block, Block]:
     """Look up the rows of `right` that the product reads, so that only those get a gradient."""
-    if not (is_torch(right.core) and right.core.requires_grad):
+    if not (is_torch(right.values) and right.values.requires_grad):
         return left, right
     used, narrowed = storage.drop_empty_rows(left.core.T)
     return Block.of(narrowed.T), Block.of(take(right.core, used, sparse_grad=True))
