@@ -10,7 +10,7 @@ import numpy as np
 
 from nopad.tensors import offsets as plans
 from nopad.tensors.arrays import HostArray, like, to_host, to_torch
-from nopad.tensors.ragged import Ragged, trusted
+from nopad.tensors.ragged import Ragged, check_one_level, trusted
 
 
 def packed_plan(
@@ -58,11 +58,7 @@ def to_packed(ragged: Ragged) -> Any:
     from torch.nn.utils.rnn import PackedSequence
 
     op = "Ragged.to_packed"
-    if len(ragged.lod) > 1:
-        raise ValueError(
-            f"{op}: a PackedSequence has one level, but this has {len(ragged.lod)}. "
-            "Keep the innermost with r.with_lod(r.offsets)."
-        )
+    check_one_level(op, ragged, "a PackedSequence")
     lengths = plans.to_lengths(to_host(ragged.offsets))
     if not len(lengths) or not lengths.all():
         culprit = f"sequence {lengths.argmin()}" if len(lengths) else "the batch"

@@ -100,6 +100,31 @@ class Ragged:
         offsets = plans.from_lengths(lengths)
         return trusted(padded[plans.padded_positions(offsets)], [offsets])
 
+    @staticmethod
+    def from_arrow(array: Any) -> "Ragged":
+        """View an Arrow list array, which may be sliced, chunked or nested, but has no nulls.
+
+        Innermost lists of fixed size become the axes of a row. The values are read-only, and are
+        copied only if they are boolean or span several chunks.
+        """
+        from nopad.tensors.arrow import from_arrow
+
+        return from_arrow(array)
+
+    @staticmethod
+    def from_nested(nested: Any) -> "Ragged":
+        """View a jagged nested tensor; one with gaps between its sequences is copied."""
+        from nopad.tensors.nested import from_nested
+
+        return from_nested(nested)
+
+    @staticmethod
+    def from_packed(packed: Any) -> "Ragged":
+        """Gather the sequences of a `PackedSequence`, in their order before packing."""
+        from nopad.tensors.packed import from_packed
+
+        return from_packed(packed)
+
     @property
     def values(self) -> Array:
         """The rows of all sequences, end to end."""
@@ -164,6 +189,28 @@ class Ragged:
             return list(self._values.split(self.lengths.tolist()))  # one backward node, not many
         return [self[i] for i in range(len(self))]
 
+    def to_arrow(self) -> Any:
+        """View as a `pyarrow.LargeListArray`, with a fixed-size list for each axis of a row."""
+        from nopad.tensors.arrow import to_arrow
+
+        return to_arrow(self)
+
+    def to_nested(self) -> Any:
+        """View one level of sequences as a jagged nested tensor."""
+        from nopad.tensors.nested import to_nested
+
+        return to_nested(self)
+
+    def to_packed(self) -> Any:
+        """Gather one level of sequences, none of them empty, into a `PackedSequence`."""
+        from nopad.tensors.packed import to_packed
+
+        return to_packed(self)
+
+    def pin_memory(self) -> "Ragged":
+        """Copy the values to page-locked memory; `DataLoader(pin_memory=True)` calls this."""
+        return trusted(to_torch(self._values).pin_memory(), self._lod)
+
     def to(self, *args: Any, **kwargs: Any) -> "Ragged":
         """Move or convert the values as `torch.Tensor.to` does. Offsets stay on the host."""
         return trusted(to_torch(self._values).to(*args, **kwargs), self._lod)
@@ -215,6 +262,14 @@ def check_ragged(op: str, name: str, value: object) -> None:
         raise TypeError(
             f"{op}: {name} must be a Ragged, not {type(value).__name__}. "
             "Build one with Ragged.from_lengths, from_list or from_padded."
+        )
+
+
+def check_one_level(op: str, ragged: Ragged, target: str) -> None:
+    if len(ragged.lod) > 1:
+        raise ValueError(
+            f"{op}: {target} has one level, but this has {len(ragged.lod)}. "
+            "Keep the innermost with r.with_lod(r.offsets)."
         )
 
 
