@@ -1,0 +1,94 @@
+import json
+import pickle
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from nopad.cli import main
+from nopad.io import FormatError, containers, load
+from tests.io.samples import FILES, FLUID_NAMES, contents, mx_dense, mx_file, mx_sparse, recorded
+
+SOURCE = FILES / "ndarray_dict.params"
+
+
+@pytest.fixture(params=["out.npz", "out.safetensors"])
+def out(request, tmp_path):
+    return tmp_path / request.param
+
+
+def convert(*arguments):
+    return main(["convert", *map(str, arguments)])
+
+
+@pytest.mark.parametrize(
+    ("source", "family", "case"),
+    [
+        (SOURCE, "mx_files", "ndarray_dict"),
+        (FILES / "fluid_lod_tensor", "pd_files", "fluid_lod_tensor"),
+    ],
+)
+def test_the_output_is_plain_arrays_and_opens_whole(out, source, family, case):
+    assert convert(source, out) == 0
+    plain = dict(np.load(out)) if out.suffix == ".npz" else safetensors.numpy.load_file(out)
+    assert contents(plain) == contents(recorded(family, case))
+    assert contents(load(out)) == contents(load(source))
+
+
+def test_awkward_names_and_layouts_survive(out, tmp_path):
+    arrays = {"file": np.arange(6).reshape(2, 3).T, "é/x.npy": np.array(1.5), "": np.empty((0, 2))}
+    (tmp_path / "in").write_bytes(pickle.dumps(arrays))
+    assert convert(tmp_path / "in", out) == 0
+    assert contents(load(out)) == contents(arrays)
+    assert out.stat().st_mode == (tmp_path / "in").stat().st_mode
+
+
+def test_version_1_keeps_opening_and_later_ones_ask_for_an_upgrade(load_bytes):
+    def stored(version):
+        manifest = {"version": version, "groups": {"x": {"kind": "ragged", "levels": 1}}}
+        plain = {"x": np.ones(3), "x.lod0": np.array([0, 2, 3])}
+        return safetensors.numpy.save(plain, {"nopad": json.dumps(manifest)})
+
+    assert load_bytes(stored(1))["x"].lengths.tolist() == [2, 1]
+    with pytest.raises(FormatError, match="Upgrade nopad"):
+        load_bytes(stored(99))
+
+
+def test_listing(capsys):
+    assert convert(FILES / "fluid_combined/params", "--list", "--names", *FLUID_NAMES) == 0
+    assert convert(SOURCE, "--list") == convert(FILES / "fluid_lod_tensor", "--list") == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert len(lines) == 5 + 12 + 1
+    assert {"counts int64 (200,) dense", "csr float32 (4, 6) csr, 4 values stored"} < set(lines)
+
+
+def test_only_force_overwrites_and_never_the_input(out, capsys):
+    out.write_text("precious")
+    assert convert(SOURCE, out) == convert(out, out, "--force") == 1
+    assert "--force" in capsys.readouterr().err
+    assert out.read_text() == "precious"
+    assert convert(SOURCE, out, "--force") == 0
+    assert len(load(out)) == 12
+
+
+def test_an_interrupted_write_changes_nothing(out, monkeypatch):
+    def interrupt(_descriptor):
+        raise KeyboardInterrupt
+
+    out.write_text("precious")
+    monkeypatch.setattr(containers.os, "fsync", interrupt)
+    assert convert(SOURCE, out, "--force") == 130
+    assert (out.read_text(), [*out.parent.iterdir()]) == ("precious", [out])
+
+
+def test_a_file_that_appears_meanwhile_is_spared(out, monkeypatch):
+    monkeypatch.setattr(containers.os, "fsync", lambda _: out.write_text("precious"))
+    assert (convert(SOURCE, out), out.read_text()) == (1, "precious")
+
+
+def test_a_clash_of_names_is_refused(out, tmp_path, capsys):
+    arrays = mx_sparse((1, 1), [[1]], [0]), mx_dense((0,))
+    (tmp_path / "in").write_bytes(mx_file(*arrays, names=[b"x", b"x.data"]))
+    assert convert(tmp_path / "in", out) == 1
+    assert "'x.data'" in capsys.readouterr().err
+    assert not out.exists()

@@ -1,0 +1,88 @@
+"""What sound files give. The conformance tests compare every recorded value."""
+
+import pickle
+import shutil
+from collections import OrderedDict
+
+import numpy as np
+import pytest
+
+from nopad.io import FormatError, load
+from tests.io.samples import (
+    FILES,
+    FLUID_NAMES,
+    V1,
+    V2,
+    V3,
+    contents,
+    mx_dense,
+    mx_file,
+    mx_sparse,
+    recorded,
+)
+
+
+@pytest.mark.parametrize("magic", [None, V1, V2, V3])
+def test_every_mxnet_header(load_bytes, magic):
+    array = np.arange(6, dtype="<f4").reshape(2, 3)
+    loaded = load_bytes(mx_file(mx_dense((2, 3), array.tobytes(), magic)))
+    assert contents(loaded) == contents({"0": array})
+    assert loaded["0"].flags.writeable
+
+
+def test_rank_zero_is_a_scalar_only_in_the_newest_header(load_bytes):
+    loaded = load_bytes(mx_file(mx_dense((), bytes(4), V3), mx_dense(())[:12]))
+    assert [array.shape for array in loaded.values()] == [(), (0,)]
+
+
+def test_unsorted_rows_are_sorted(load_bytes):
+    loaded = load_bytes(mx_file(mx_sparse((3, 1), [[7], [8]], [2, 0])))
+    assert loaded["0"].to_dense().tolist() == [[8], [0], [7]]
+
+
+def test_fluid_folders_and_combined_files_agree(tmp_path):
+    expected = contents(recorded("pd_files", "fluid_vars"))
+    assert contents(load(FILES / "fluid_combined/params", names=FLUID_NAMES)) == expected
+    assert contents(load(FILES / "fluid_vars")) == expected
+    assert [*load(FILES / "fluid_vars", names=["ids"])] == [*load(FILES / "fluid_vars/ids")]
+    (tmp_path / "encoder").mkdir()
+    shutil.copyfile(FILES / "fluid_vars/ids", tmp_path / "encoder/ids")
+    (tmp_path / "__model__").write_text("a program")
+    assert contents(load(tmp_path)) == {"encoder/ids": expected["ids"]}
+
+
+@pytest.mark.parametrize(
+    ("file", "names", "error", "message"),
+    [
+        ("fluid_combined/params", None, FormatError, "5 fluid tensors, but not their names"),
+        ("fluid_combined/params", ["a"], FormatError, "but 1 names were given"),
+        ("fluid_combined/params", ["a", "a"], ValueError, "'a' is repeated"),
+        ("fluid_combined/params", "abcde", TypeError, "a list of strings"),
+        ("fluid_combined", None, FormatError, "load it with names="),
+        ("nn_gru.pdparams", ["a"], FormatError, "not a fluid file"),
+        ("absent", None, FileNotFoundError, "absent"),
+    ],
+)
+def test_wrong_arguments(file, names, error, message):
+    with pytest.raises(error, match=message):
+        load(FILES / file, names=names)
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_pickles_are_flattened(load_bytes, caplog, protocol):
+    matrix = np.arange(6.0).reshape(2, 3)
+    flat = {"f": matrix.T, "none": np.empty((0, 2)), "a": np.array([True]), "b": np.array([True])}
+    nested = {"pair": ("w_0", matrix), "lr": [0.5, {3: np.int8(2)}], "note": "text"}
+    loaded = load_bytes(pickle.dumps(OrderedDict(flat | nested), protocol))
+    expected = flat | {"pair": matrix, "lr.0": np.array(0.5), "lr.1.3": np.int8(2)}
+    assert contents(loaded) == contents(expected)
+    assert not np.shares_memory(loaded["a"], loaded["b"])
+    assert "left out ['note']" in caplog.text
+
+
+def test_reading_needs_neither_torch_nor_numba(run_python):
+    code = (
+        f"import sys, nopad; nopad.io.load({str(FILES / 'ndarray_dict.params')!r});"
+        "print({'torch', 'numba'} & {*sys.modules})"
+    )
+    assert run_python("-c", code).strip() == "set()"
