@@ -4,19 +4,9 @@ from nopad.extras import require
 
 require("torch", extra="torch", purpose="nopad.nn")
 
-_MODULE_OF = {
-    "CRF": "crf",
-    "CTCLoss": "ctc",
-    "Embedding": "embedding",
-    "GRU": "rnn",
-    "LSTM": "rnn",
-    "RNN": "rnn",
-}
+from nopad.nn.crf import CRF
+from nopad.nn.ctc import CTCLoss
+from nopad.nn.embedding import Embedding
+from nopad.nn.rnn import GRU, LSTM, RNN
 
-
-def __getattr__(name: str) -> object:
-    from importlib import import_module
-
-    if name not in _MODULE_OF:
-        raise AttributeError(name)
-    return getattr(import_module(f"nopad.nn.{_MODULE_OF[name]}"), name)
+__all__ = ["CRF", "GRU", "LSTM", "RNN", "CTCLoss", "Embedding"]

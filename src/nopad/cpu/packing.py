@@ -1,0 +1,95 @@
+"""Copies into the panel layout that `gemm` reads: `depth` rows, each one panel wide."""
+
+from typing import Any
+
+from nopad.cpu.gemm import PANEL_VECTORS
+from nopad.cpu.jit import expose, inline, subroutine
+from nopad.cpu.simd import lanes, load, shuffle, splat, store
+from nopad.cpu.tracing import traced
+from nopad.tensors.arrays import HostArray
+
+
+@inline
+def copy(source: HostArray, at: int, out: HostArray, out_at: int, count: int) -> None:
+    for j in range(0, count, lanes(out)):
+        store(out, out_at + j, load(source, at + j, count - j), count - j)
+
+
+@inline
+def copy_padded(
+    source: HostArray, at: int, count: int, out: HostArray, out_at: int, width: int
+) -> None:
+    """Copy `count` elements, then zeros up to `width`, which is a whole number of vectors."""
+    for j in range(0, width, lanes(out)):
+        store(out, out_at + j, load(source, at + j, count - j))
+
+
+@inline
+def clear(out: HostArray, at: int, width: int) -> None:
+    for j in range(0, width, lanes(out)):
+        store(out, at + j, splat(0, out))
+
+
+@subroutine
+def pack(
+    source: HostArray, at: int, stride: int, rows: int, columns: int, out: HostArray, depth: int
+) -> None:
+    """Fill the first `rows` rows of panels that are `depth` deep; columns are padded with zeros.
+
+    Row k of the matrix starts at flat position `at + k * stride` of `source`.
+    """
+    width = PANEL_VECTORS * lanes(out)
+    # A few rows at a time: panels lie a multiple of 4 KB apart, so their lines share a cache set.
+    for first in range(0, rows, 8):
+        for column in range(0, columns, width):
+            for k in range(first, min(first + 8, rows)):
+                start, out_at = at + k * stride + column, column * depth + k * width
+                copy_padded(source, start, columns - column, out, out_at, width)
+
+
+@traced
+def _transpose_square(source: Any, at: Any, stride: Any, out: Any, out_at: Any) -> None:
+    """Transpose `lanes` by `lanes` elements into a panel, by swapping ever smaller blocks."""
+    size = lanes(out)
+    rows = [load(source, at + stride * r) for r in range(size)]
+    gap = size // 2
+    while gap:
+        low = [i + size - gap if i & gap else i for i in range(size)]
+        high = [i + size if i & gap else i + gap for i in range(size)]
+        for r in (r for r in range(size) if not r & gap):
+            pair = rows[r], rows[r + gap]
+            rows[r], rows[r + gap] = shuffle(*pair, low), shuffle(*pair, high)
+        gap //= 2
+    for k, row in enumerate(rows):
+        store(out, out_at + k * PANEL_VECTORS * size, row)
+
+
+@subroutine
+def pack_transposed(source: HostArray, first: int, count: int, out: HostArray) -> None:
+    """Make one panel, whose columns are up to a panel's width of the rows of `source`."""
+    size, depth = lanes(out), source.shape[1]
+    width = PANEL_VECTORS * size
+    for column in range(0, width, size):
+        squares = depth // size if column + size <= count else 0
+        for k in range(0, squares * size, size):
+            _transpose_square(source, (first + column) * depth + k, depth, out, k * width + column)
+        for k in range(squares * size, depth):
+            for n in range(column, column + size):
+                out[k * width + n] = source[first + n, k] if n < count else 0
+
+
+def flat(array: HostArray) -> HostArray:
+    """A contiguous array as a vector. Numba's `ravel` and `reshape` need its allocator."""
+    return array.reshape(-1)
+
+
+def _emit_flat(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    source = context.make_array(signature.args[0])(context, builder, values[0])
+    vector, step = context.make_array(signature.return_type)(context, builder), source.itemsize
+    context.populate_array(
+        vector, data=source.data, shape=[source.nitems], strides=[step], itemsize=step, meminfo=None
+    )
+    return vector._getvalue()
+
+
+expose(flat, lambda args: args[0].copy(ndim=1) if args[0].layout == "C" else None, _emit_flat)

@@ -1,0 +1,211 @@
+"""`LSTM`, `GRU` and `RNN`: torch's modules in all but their kernels, and for `Ragged` too."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from nopad.ops.rnn import FrozenRNN, api
+from nopad.ops.rnn.options import parse_options
+from nopad.ops.rnn.shapes import describe, split_state
+from nopad.tensors.checks import check_choice, check_shape
+from nopad.tensors.packed import packed_plan
+from nopad.tensors.ragged import Ragged, trusted
+
+
+class _Recurrent(torch.nn.RNNBase):
+    """Torch's base class makes and initialises the parameters. Dynamo refuses its subclasses."""
+
+    def __init__(self, mode: str, options: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        parsed = parse_options(type(self).__name__, mode, options)
+        super().__init__(mode.upper(), *args, **kwargs)
+        self._options = parsed
+        self._weight_names = list(self._flat_weights_names)
+        for name in self._flat_weights_names:
+            if parsed.preprojected and name.startswith("weight_ih_l0"):
+                setattr(self, name, None)
+                self._weight_names.remove(name)
+            if parsed.peepholes and name.startswith("weight_hh"):
+                self._add_peephole(name.replace("_hh", "_peephole"), getattr(self, name))
+        network = describe(type(self).__name__, parsed, self._weights())
+        if network.inputs != self.input_size:
+            raise ValueError(
+                f"{type(self).__name__}: with preprojected=True, input_size must be directions * "
+                f"gates * hidden_size = {network.inputs}, but is {self.input_size}."
+            )
+
+    def _add_peephole(self, name: str, model: Tensor) -> None:
+        bound = self.hidden_size**-0.5
+        weight = model.new_empty(3, self.hidden_size).uniform_(-bound, bound)
+        self.register_parameter(name, torch.nn.Parameter(weight))
+        self._weight_names.append(name)
+
+    def _weights(self) -> dict[str, Tensor]:
+        # Looked up on each call, so that pruning, parametrisations and weight dropout are seen.
+        return {name: getattr(self, name) for name in self._weight_names}
+
+    def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
+        """Run a `Ragged`, a `PackedSequence` or a dense tensor. The output is of the same kind."""
+        y, _, state = self._run(input, hx, False)
+        return y, state
+
+    def freeze(self) -> FrozenRNN:
+        """A `FrozenRNN` with a copy of the present weights, and no dropout."""
+        return FrozenRNN(self._options.mode, self._weights(), **self._options.changed())
+
+    def _run(self, input: Any, hx: Any, with_cells: bool) -> tuple[Any, Any, Any]:
+        if isinstance(input, Ragged):
+            return self._run_ragged(input, hx, with_cells)
+        if isinstance(input, PackedSequence):
+            return self._run_packed(input, hx, with_cells)
+        if not isinstance(input, Tensor):
+            raise TypeError(
+                f"{type(self).__name__}: input must be a Ragged, a PackedSequence or a tensor, "
+                f"not {type(input).__name__}."
+            )
+        if input.dim() == 2:
+            return self._run_unbatched(input, hx, with_cells)
+        return self._run_dense(input, hx, with_cells)
+
+    def _run_ragged(self, x: Ragged, hx: Any, with_cells: bool) -> tuple[Any, Any, Any]:
+        op, dropout = type(self).__name__, self.dropout if self.training else 0.0
+        return api.run(op, self._options, x, hx, self._weights(), dropout, with_cells)
+
+    def _run_packed(self, packed: Any, hx: Any, with_cells: bool) -> tuple[Any, Any, Any]:
+        order = None if packed.sorted_indices is None else packed.sorted_indices.cpu().numpy()
+        offsets, host_rows = packed_plan(packed.batch_sizes.numpy(), order)
+        check_shape(type(self).__name__, "input.data", packed.data, len(host_rows), self.input_size)
+        rows = torch.from_numpy(host_rows).to(packed.data.device)
+        back = torch.empty_like(rows).index_copy_(0, rows, torch.arange(len(rows)).to(rows))
+        x = trusted(packed.data.index_select(0, rows), [offsets])
+        y, cells, state = self._run_ragged(x, hx, with_cells)
+
+        def repack(ragged: Ragged) -> PackedSequence:
+            return PackedSequence(ragged.values.index_select(0, back), *packed[1:])
+
+        return repack(y), repack(cells) if with_cells else None, state
+
+    def _run_dense(self, input: Tensor, hx: Any, with_cells: bool) -> tuple[Any, Any, Any]:
+        axes = ("batch", "steps") if self.batch_first else ("steps", "batch")
+        check_shape(type(self).__name__, "input", input, *axes, self.input_size)
+        by_sequence = input if self.batch_first else input.transpose(0, 1)
+        batch, steps = by_sequence.shape[:2]
+        offsets = torch.arange(batch + 1, device="cpu") * steps
+        y, cells, state = self._run_ragged(
+            trusted(by_sequence.flatten(0, 1), [offsets]), hx, with_cells
+        )
+
+        def restore(ragged: Ragged) -> Tensor:
+            dense = ragged.values.view(batch, steps, ragged.values.shape[1])
+            return dense if self.batch_first else dense.transpose(0, 1).contiguous()
+
+        return restore(y), restore(cells) if with_cells else None, state
+
+    def _run_unbatched(self, input: Tensor, hx: Any, with_cells: bool) -> tuple[Any, Any, Any]:
+        op, is_lstm = type(self).__name__, self._options.mode == "lstm"
+        h, c = split_state(op, self._options.mode, hx)
+        count = self.num_layers * (2 if self.bidirectional else 1)
+        if h is not None:
+            check_shape(op, "the state h", h, count, self.proj_size or self.hidden_size)
+            h = h.unsqueeze(1)
+        if c is not None:
+            check_shape(op, "the state c", c, count, self.hidden_size)
+            c = c.unsqueeze(1)
+        x = trusted(input, [torch.arange(2, device="cpu") * input.shape[0]])
+        y, cells, state = self._run_ragged(x, (h, c) if is_lstm else h, with_cells)
+        state = (state[0].squeeze(1), state[1].squeeze(1)) if is_lstm else state.squeeze(1)
+        return y.values, cells.values if with_cells else None, state
+
+    def extra_repr(self) -> str:
+        options = (f"{name}={value!r}" for name, value in self._options.changed().items())
+        return ", ".join([super().extra_repr(), *options])
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Plain values only, so that a pickle names no internal class.
+        return super().__getstate__() | {"_options": (self._options.mode, self._options.changed())}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        options = parse_options(type(self).__name__, *stored["_options"])
+        super().__setstate__(stored | {"_options": options})
+
+
+class LSTM(_Recurrent):
+    """`torch.nn.LSTM`, with the keyword options of docs/rnn.md.
+
+    Example:
+        >>> x = Ragged.from_lengths(torch.randn(3, 4), [2, 0, 1])
+        >>> y, (h, c) = LSTM(4, 8, bidirectional=True, peepholes=True)(x)
+        >>> y.values.shape, h.shape
+        (torch.Size([3, 16]), torch.Size([2, 3, 8]))
+    """
+
+    __module__ = "nopad.nn"  # pickles name the public path, which never moves
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Any = None,
+        dtype: Any = None,
+        **options: Any,
+    ) -> None:
+        shape = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
+        super().__init__("lstm", options, *shape, proj_size, device, dtype)
+
+    def with_cells(self, input: Any, state: Any = None) -> tuple[Any, Any, Any]:
+        """As a call, but return `(y, cells, state)`, with the last layer's c at every step."""
+        return self._run(input, state, True)
+
+
+class GRU(_Recurrent):
+    """`torch.nn.GRU`, with the keyword options of docs/rnn.md."""
+
+    __module__ = "nopad.nn"
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+        **options: Any,
+    ) -> None:
+        shape = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
+        super().__init__("gru", options, *shape, device=device, dtype=dtype)
+
+
+class RNN(_Recurrent):
+    """`torch.nn.RNN`, with the keyword options of docs/rnn.md."""
+
+    __module__ = "nopad.nn"
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+        **options: Any,
+    ) -> None:
+        check_choice("RNN", "nonlinearity", nonlinearity, ("tanh", "relu"))
+        shape = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
+        super().__init__(f"rnn_{nonlinearity}", options, *shape, device=device, dtype=dtype)
+        self.nonlinearity = nonlinearity

@@ -1,0 +1,104 @@
+"""The sizes and options of one layer as kernels read them, and where each quantity is kept.
+
+Every row of x has a *record* per direction. Its blocks are padded to whole panels:
+
+    gates                | aux      | projected | saved
+    i f g o, r z n, or h | see below | LSTM only | forward: the previous h, then the previous c
+                                                  backward: the three peephole gradients
+
+Some cells need a second product within a step. `aux` is then the LSTM's output before projection,
+the GRU's `W_hn h + b_hn` if the reset comes after, or its `r * h` if the reset comes before.
+Training keeps all records, as the *tape*, and backward fills a gradient record for each.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nopad.cpu.gemm import padded
+from nopad.ops.rnn.options import ACTIVATIONS, GATES, from_text
+
+# The cells, as far as their data flow differs.
+PLAIN, LSTM, LSTM_PROJECTED, GRU_RESET_AFTER, GRU_RESET_BEFORE = range(5)
+IDENTITY, SIGMOID, TANH, RELU = map(ACTIVATIONS.index, ("identity", "sigmoid", "tanh", "relu"))
+_LINE_BYTES = 64
+
+
+class Layout(NamedTuple):
+    cell: int
+    directions: int
+    reverse: bool
+    inputs: int  # 0 if x is already multiplied by the input weights
+    hidden: int
+    outputs: int  # the width of h
+    gates: int
+    recurrent_gates: int  # those in a step's first product: a GRU's n waits for the second
+    block: int  # `hidden`, padded
+    out_block: int  # `outputs`, padded
+    state_width: int  # h and then c, padded
+    aux: int  # from here to `saved`: positions in a record
+    projected: int
+    saved: int
+    gate_activation: int
+    candidate_activation: int
+    cell_activation: int
+    proj_activation: int
+    peepholes: bool
+    update_keeps_state: bool
+    clip_nan: bool
+    cell_clip: tuple[float, float]
+    proj_clip: tuple[float, float]
+
+
+def layout_of(shapes: Sequence[tuple[int, ...]], roles: str, options: str, dtype: str) -> Layout:
+    """Describe a layer from the shapes of its weights, which repeat `roles` for each direction."""
+    return _layout_of(tuple(shapes), roles, options, dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _layout_of(shapes: tuple[tuple[int, ...], ...], roles: str, text: str, dtype: str) -> Layout:
+    options, shape_of = from_text(text), dict(zip(roles.split(), shapes, strict=False))
+    gates = GATES[options.mode]
+    hidden, outputs = shape_of["weight_hh"][0] // gates, shape_of["weight_hh"][1]
+    block, out_block = padded(hidden, dtype), padded(outputs, dtype)
+    cell = {
+        "lstm": LSTM_PROJECTED if "weight_hr" in shape_of else LSTM,
+        "gru": GRU_RESET_AFTER if options.reset_after else GRU_RESET_BEFORE,
+    }.get(options.mode, PLAIN)
+    projected = (gates + (cell >= LSTM_PROJECTED)) * block
+    return Layout(
+        cell=cell,
+        directions=len(shapes) // len(shape_of),
+        reverse=options.reverse,
+        inputs=shape_of["weight_ih"][1] if "weight_ih" in shape_of else 0,
+        hidden=hidden,
+        outputs=outputs,
+        gates=gates,
+        recurrent_gates=2 if options.mode == "gru" else gates,
+        block=block,
+        out_block=out_block,
+        state_width=out_block + block * (options.mode == "lstm"),
+        aux=gates * block,
+        projected=projected,
+        saved=projected + out_block * (cell == LSTM_PROJECTED),
+        gate_activation=ACTIVATIONS.index(options.gate_activation),
+        candidate_activation=ACTIVATIONS.index(options.candidate_activation),
+        cell_activation=ACTIVATIONS.index(options.cell_activation),
+        proj_activation=ACTIVATIONS.index(options.proj_activation),
+        peepholes=options.peepholes,
+        update_keeps_state=options.update_keeps_state,
+        clip_nan=options.clip_nan,
+        cell_clip=options.cell_clip or (-math.inf, math.inf),
+        proj_clip=options.proj_clip or (-math.inf, math.inf),
+    )
+
+
+def row_stride(width: int, itemsize: int) -> int:
+    """Round up to an odd number of cache lines, so that the rows of a tile share no cache set."""
+    line = _LINE_BYTES // itemsize
+    return (-(-width // line) | 1) * line
+
+
+def tape_width(layout: Layout, itemsize: int) -> int:
+    return row_stride(layout.saved + layout.state_width, itemsize)

@@ -1,0 +1,207 @@
+"""`FrozenRNN`: the recurrent operator for inference, with its weights packed once."""
+
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nopad.cpu import memory
+from nopad.ops.rnn.api import check_call, check_cells
+from nopad.ops.rnn.cpu.forward import Workspace
+from nopad.ops.rnn.cpu.layout import Layout, layout_of
+from nopad.ops.rnn.cpu.weights import Packed, by_direction, pack_for_forward
+from nopad.ops.rnn.options import parse_options
+from nopad.ops.rnn.shapes import describe, split_state, state_shapes
+from nopad.tensors.arrays import Array, HostArray, like, to_host
+from nopad.tensors.checks import as_array, as_floats, check_shape, in_dtype_of
+from nopad.tensors.offsets import check_offsets
+from nopad.tensors.ragged import Ragged, check_ragged
+
+_PICKLE_VERSION = 1
+_IDLE_WORKSPACES = 8
+
+
+class FrozenRNN:
+    """An LSTM, GRU or plain RNN for inference, on NumPy arrays or tensors.
+
+    It owns a copy of the weights, keeps nothing for backward, and may be called from several
+    threads at once. The input sets the dtype of the work and of the results.
+
+    Args:
+        mode: "lstm", "gru", "rnn_tanh" or "rnn_relu".
+        weights: Named and shaped as in the `state_dict` of torch's module. They give the sizes,
+            and the number of layers and directions.
+        **options: reverse, preprojected, peepholes, cell_clip, clip_nan, proj_clip,
+            proj_activation, gate_activation, candidate_activation, cell_activation, reset_after
+            and update_keeps_state, as docs/rnn.md defines them.
+
+    Example:
+        >>> weights = {"weight_ih_l0": np.ones((1, 1)), "weight_hh_l0": np.ones((1, 1))}
+        >>> running_sum = FrozenRNN("rnn_relu", weights)
+        >>> y, h = running_sum(Ragged.from_lengths(np.ones((3, 1)), [2, 0, 1]))
+        >>> y.values.ravel(), h.ravel()
+        (array([1., 2., 1.]), array([2., 0., 1.]))
+    """
+
+    __module__ = "nopad"  # pickles name the public path, which never moves
+
+    def __init__(self, mode: str, weights: Mapping[str, Array], **options: Any) -> None:
+        op = "FrozenRNN"
+        parsed = parse_options(op, mode, options)
+        if not isinstance(weights, Mapping):
+            raise TypeError(
+                f"{op}: weights must map names to arrays, as a state_dict does, "
+                f"but is a {type(weights).__name__}."
+            )
+        self._weights = {name: _own_copy(name, weight) for name, weight in weights.items()}
+        self._network = describe(op, parsed, self._weights)
+        self._dtype = self._weights["weight_hh_l0"].dtype
+        self._packed: dict[Any, list[tuple[Layout, Packed]]] = {}
+        self._workspaces: deque[tuple[Any, Workspace]] = deque(maxlen=_IDLE_WORKSPACES)
+
+    def __call__(self, x: Ragged, state: Any = None) -> tuple[Ragged, Any]:
+        """Run the innermost sequences of `x`, whose values are `(rows, inputs)`.
+
+        Args:
+            state: `h`, or `(h, c)` for an LSTM, each `(layers * directions, sequences, width)`.
+                None starts from zeros.
+
+        Returns:
+            The outputs, `(rows, directions * width)`, and each sequence's final state.
+        """
+        y, _, state = self._run_ragged("FrozenRNN", x, state, False)
+        return x.with_values(y), state
+
+    def with_cells(self, x: Ragged, state: Any = None) -> tuple[Ragged, Ragged, Any]:
+        """As a call, but also return the last LSTM layer's cell state at every step."""
+        op = "FrozenRNN.with_cells"
+        check_cells(op, self._network.options, True)
+        y, cells, state = self._run_ragged(op, x, state, True)
+        return x.with_values(y), x.with_values(cells), state
+
+    def step(self, x_t: Array, state: Any = None) -> tuple[Array, Any]:
+        """Advance independent streams by one step each; `x_t` is `(streams, inputs)`."""
+        op = "FrozenRNN.step"
+        if self._network.directions == 2 or self._network.options.reverse:
+            raise ValueError(
+                f"{op}: this network reads backwards, so it needs whole sequences. "
+                "Call it with a Ragged."
+            )
+        y, _, state = self._run(op, x_t, None, state, False)
+        return y, state
+
+    def _run_ragged(self, op: str, x: Ragged, state: Any, with_cells: bool) -> tuple[Any, ...]:
+        check_ragged(op, "x", x)
+        offsets = to_host(x.offsets)
+        check_offsets(op, "x.offsets", offsets, len(x.values))
+        return self._run(op, x.values, offsets, state, with_cells)
+
+    def _run(
+        self, op: str, x: Array, offsets: HostArray | None, state: Any, with_cells: bool
+    ) -> tuple[Any, ...]:
+        """Offsets of None make each row a sequence."""
+        mode = self._network.options.mode
+        h, c = split_state(op, mode, state)
+        if self._is_ready(x, offsets, h, c):
+            y, cells, h, c = self._run_layers(x, offsets, h, c, with_cells)
+        else:
+            x = as_array(op, "x", x) if hasattr(x, "dtype") else self._from_list(op, x)
+            values, h, c = as_floats(op, x=x, h=h, c=c)
+            check_shape(op, "x", values, "rows", self._network.inputs)
+            sequences = len(values) if offsets is None else len(offsets) - 1
+            h, c = check_call(op, self._network, values, sequences, h, c)
+            results = self._run_layers(to_host(values), offsets, to_host(h), to_host(c), with_cells)
+            y, cells, h, c = [in_dtype_of(like(result, values), x) for result in results]
+        return y, cells, (h, c) if mode == "lstm" else h
+
+    def _is_ready(self, x: Any, offsets: HostArray | None, h: Any, c: Any) -> bool:
+        """Whether the kernel can take these as they are. The full checks outlast a small step."""
+        if type(x) is not np.ndarray or x.dtype not in self._packed or x.ndim != 2:
+            return False
+        rows, dtype = len(x), x.dtype
+        h_shape, c_shape = state_shapes(
+            self._network, rows if offsets is None else len(offsets) - 1
+        )
+        return (
+            _is_plain(x, dtype, (rows, self._network.inputs))
+            and _is_plain(h, dtype, h_shape)
+            and (not c_shape[2] or _is_plain(c, dtype, c_shape))
+        )
+
+    def _from_list(self, op: str, x: Any) -> HostArray:
+        return as_floats(op, x=x)[0].astype(self._dtype)
+
+    def _run_layers(
+        self, x: HostArray, offsets: HostArray | None, h: HostArray, c: Any, with_cells: bool
+    ) -> tuple[HostArray, ...]:
+        dtype = x.dtype
+        layers = self._packed.get(dtype) or self._pack(dtype)
+        key = dtype, len(x) if offsets is None else offsets.tobytes()
+        try:
+            # Popping makes it this thread's alone.
+            last_key, workspace = self._workspaces.pop()
+        except IndexError:
+            last_key = None
+        if last_key is None or last_key != key or workspace.is_outdated():
+            offsets = np.arange(len(x) + 1) if offsets is None else offsets.copy()
+            workspace = Workspace(layers[-1][0], offsets, dtype, taped=False)
+        if c is None:
+            c = np.empty((*h.shape[:2], 0), dtype)
+        final = memory.empty(h.shape, dtype), memory.empty(c.shape, dtype)
+        for index, (layout, packed) in enumerate(layers):
+            keep_cells = with_cells and index == len(layers) - 1
+            x, cells = workspace.run(layout, packed, x, index, (h, c), final, keep_cells)
+        self._workspaces.append((key, workspace))
+        return x, cells, *final
+
+    def _pack(self, dtype: Any) -> list[tuple[Layout, Packed]]:
+        network, layers = self._network, []
+        for layer in range(network.layers):
+            shapes, roles = network.shapes(layer), " ".join(network.roles(layer))
+            layout = layout_of(list(shapes.values()), roles, network.options.text, dtype.name)
+            weights = [self._weights[name].astype(dtype, copy=False) for name in shapes]
+            layers.append((layout, pack_for_forward(layout, by_direction(weights, roles))))
+        self._packed[dtype] = layers
+        return layers
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Plain weights, because the packed ones fit this processor only.
+        options = self._network.options
+        return {
+            "version": _PICKLE_VERSION,
+            "mode": options.mode,
+            "weights": self._weights,
+            "options": options.changed(),
+        }
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        if stored["version"] > _PICKLE_VERSION:
+            raise ValueError(
+                f"FrozenRNN: this pickle has format {stored['version']}, and this release reads "
+                f"up to {_PICKLE_VERSION}. Upgrade nopad."
+            )
+        FrozenRNN.__init__(self, stored["mode"], stored["weights"], **stored["options"])
+
+    def __repr__(self) -> str:
+        network = self._network
+        sizes = ("inputs", "hidden", "projection", "layers", "directions")
+        shown = {name: getattr(network, name) for name in sizes if getattr(network, name)}
+        settings = (
+            f"{name}={value!r}" for name, value in (shown | network.options.changed()).items()
+        )
+        return f"FrozenRNN({network.options.mode!r}, {', '.join(settings)})"
+
+
+def _own_copy(name: str, weight: Array) -> HostArray:
+    weight = weight.detach().cpu() if hasattr(weight, "detach") else weight
+    return to_host(as_floats("FrozenRNN", **{str(name): weight})[0]).copy()
+
+
+def _is_plain(array: Any, dtype: Any, shape: tuple[int, ...]) -> bool:
+    return (
+        type(array) is np.ndarray
+        and array.shape == shape
+        and array.dtype == dtype
+        and array.flags.carray
+    )

@@ -1,0 +1,109 @@
+"""The options of the recurrent operator, checked once and then carried as one value."""
+
+import functools
+import json
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nopad.tensors.checks import check_choice
+
+GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
+ACTIVATIONS = ("identity", "sigmoid", "tanh", "relu")
+
+_SHARED = ("reverse", "preprojected", "candidate_activation")
+_OPTIONS_OF = {
+    "lstm": (
+        *_SHARED,
+        *("gate_activation", "cell_activation", "peepholes", "cell_clip", "clip_nan"),
+        *("proj_activation", "proj_clip"),
+    ),
+    "gru": (*_SHARED, "gate_activation", "reset_after", "update_keeps_state"),
+    "rnn_tanh": _SHARED,
+    "rnn_relu": _SHARED,
+}
+
+
+class Options(NamedTuple):
+    """docs/rnn.md gives the equations."""
+
+    mode: str
+    text: str  # all the other fields as JSON, the form in which they reach a torch operator
+    reverse: bool = False
+    preprojected: bool = False
+    gate_activation: str = "sigmoid"
+    candidate_activation: str = "tanh"
+    cell_activation: str = "tanh"
+    proj_activation: str = "identity"
+    peepholes: bool = False
+    cell_clip: tuple[float, float] | None = None
+    clip_nan: bool = False
+    proj_clip: tuple[float, float] | None = None
+    reset_after: bool = True
+    update_keeps_state: bool = True
+
+    def changed(self) -> dict[str, Any]:
+        """The options that differ from their defaults, as keyword arguments."""
+        defaults = _defaults(self.mode)
+        return {
+            name: getattr(self, name) for name in defaults if getattr(self, name) != defaults[name]
+        }
+
+
+def _defaults(mode: str) -> dict[str, Any]:
+    relu = {"candidate_activation": "relu"} if mode == "rnn_relu" else {}
+    return Options._field_defaults | relu
+
+
+def parse_options(op: str, mode: str, given: Mapping[str, Any]) -> Options:
+    check_choice(op, "mode", mode, GATES)
+    values = _defaults(mode)
+    for name, value in given.items():
+        if name not in values:
+            raise TypeError(
+                f"{op}: there is no option {name!r}. Those of mode {mode!r} are "
+                f"{', '.join(_OPTIONS_OF[mode])}."
+            )
+        value = _parse(op, name, value)
+        if name not in _OPTIONS_OF[mode] and value != values[name]:
+            raise ValueError(f"{op}: {name}={value!r} has no meaning in mode {mode!r}. Drop it.")
+        values[name] = value
+    if values["clip_nan"] and values["cell_clip"] is None:
+        raise ValueError(f"{op}: clip_nan=True turns NaN into the lower bound, so set cell_clip.")
+    return Options(mode, json.dumps([mode, values]), **values)
+
+
+@functools.lru_cache(maxsize=256)
+def from_text(text: str) -> Options:
+    return parse_options("rnn", *json.loads(text))
+
+
+def _parse(op: str, name: str, value: Any) -> Any:
+    if name.endswith("_activation"):
+        check_choice(op, name, value, ACTIVATIONS)
+        return value
+    if name.endswith("_clip"):
+        return None if value is None else _parse_clip(op, name, value)
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{op}: {name} must be True or False, but is {value!r}.")
+    return bool(value)
+
+
+def _parse_clip(op: str, name: str, value: Any) -> tuple[float, float]:
+    bounds = (-value, value) if isinstance(value, numbers.Real) else value
+    is_pair = isinstance(bounds, tuple | list) and len(bounds) == 2
+    if (
+        isinstance(value, bool)
+        or not is_pair
+        or not all(isinstance(b, numbers.Real) for b in bounds)
+    ):
+        raise TypeError(f"{op}: {name} must be a number or a pair (min, max), but is {value!r}.")
+    low, high = map(float, bounds)
+    if not low < high:
+        raise ValueError(
+            f"{op}: {name} must be above 0, or a pair with min < max, but is {value!r}. "
+            "For no clipping, pass None."
+        )
+    return low, high

@@ -1,0 +1,132 @@
+"""What a set of weights describes, and the checks of weights, input and state against it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from nopad.ops.rnn.options import GATES, Options
+from nopad.tensors.arrays import Array
+from nopad.tensors.checks import check_shape
+
+_SUFFIXES = ("", "_reverse")
+
+
+class Network(NamedTuple):
+    options: Options
+    layers: int
+    directions: int
+    inputs: int  # the width of x
+    hidden: int
+    projection: int  # 0 for none
+    bias: bool
+
+    @property
+    def outputs(self) -> int:
+        """The width of h."""
+        return self.projection or self.hidden
+
+    def roles(self, layer: int) -> dict[str, tuple[int, ...]]:
+        """The shape of each weight of one direction of a layer."""
+        rows = GATES[self.options.mode] * self.hidden
+        shapes: dict[str, tuple[int, ...]] = {}
+        if layer or not self.options.preprojected:
+            shapes["weight_ih"] = (rows, self.directions * self.outputs if layer else self.inputs)
+        shapes["weight_hh"] = (rows, self.outputs)
+        if self.bias:
+            shapes["bias_ih"] = shapes["bias_hh"] = (rows,)
+        if self.projection:
+            shapes["weight_hr"] = (self.projection, self.hidden)
+        if self.options.peepholes:
+            shapes["weight_peephole"] = (3, self.hidden)
+        return shapes
+
+    def shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
+        """The shape of each weight of a layer, by its full name, the forward direction first."""
+        return {
+            f"{role}_l{layer}{suffix}": shape
+            for suffix in _SUFFIXES[: self.directions]
+            for role, shape in self.roles(layer).items()
+        }
+
+
+def describe(op: str, options: Options, weights: Mapping[str, Array]) -> Network:
+    """Read the sizes off the weights, and check that every one of them fits."""
+    network = _infer(op, options, weights)
+    expected = {
+        name: shape for k in range(network.layers) for name, shape in network.shapes(k).items()
+    }
+    for name, shape in expected.items():
+        if name not in weights:
+            raise ValueError(
+                f"{op}: weight {name!r}, of shape {shape}, is missing. {_listing(weights)}"
+            )
+        check_shape(op, name, weights[name], *shape)
+    for name, weight in weights.items():
+        if name not in expected:
+            raise ValueError(
+                f"{op}: weight {name!r}, of shape {tuple(weight.shape)}, has no place in this "
+                f"{options.mode}, which takes {expected}. Check its name, and the options."
+            )
+    if min(network.inputs, network.hidden) < 1:
+        raise ValueError(f"{op}: the input and hidden sizes must be above 0. {_listing(weights)}")
+    if options.reverse and network.directions == 2:
+        raise ValueError(f"{op}: reverse=True is for one direction, but there are two. Drop it.")
+    if not network.projection and (options.proj_clip or options.proj_activation != "identity"):
+        raise ValueError(f"{op}: proj_clip and proj_activation need a projection, weight_hr_l0.")
+    return network
+
+
+def _infer(op: str, options: Options, weights: Mapping[str, Array]) -> Network:
+    def size(role: str, axis: int) -> int:
+        """A size in the first layer, or 0 if the weight is missing or has too few axes."""
+        weight = weights.get(f"{role}_l0")
+        return weight.shape[axis] if weight is not None and weight.ndim > axis else 0
+
+    gates = GATES[options.mode]
+    projection = size("weight_hr", 0) if options.mode == "lstm" else 0
+    # The weights vote, so that the error names the one that is wrong, not those that are right.
+    votes = [size(role, 0) // gates for role in ("weight_ih", "bias_ih", "bias_hh", "weight_hh")]
+    votes = [vote for vote in [size("weight_hr" if projection else "weight_hh", 1), *votes] if vote]
+    if not votes:
+        raise ValueError(
+            f"{op}: weight 'weight_hh_l0', of shape ({gates} * hidden, hidden), is missing or "
+            f"empty. Names are those of torch's state_dict, with no prefix. {_listing(weights)}"
+        )
+    support = [votes.count(vote) for vote in votes]
+    hidden = votes[support.index(max(support))]
+    layers = 1
+    while f"weight_hh_l{layers}" in weights or f"weight_ih_l{layers}" in weights:
+        layers += 1
+    directions = 2 if "weight_hh_l0_reverse" in weights or "weight_ih_l0_reverse" in weights else 1
+    inputs = directions * gates * hidden if options.preprojected else size("weight_ih", 1)
+    if not options.preprojected and "weight_ih_l0" not in weights:
+        raise ValueError(
+            f"{op}: weight 'weight_ih_l0', of shape ({gates * hidden}, inputs), is missing. "
+            f"If x is already multiplied by it, pass preprojected=True. {_listing(weights)}"
+        )
+    bias = "bias_ih_l0" in weights or "bias_hh_l0" in weights
+    return Network(options, layers, directions, inputs, hidden, projection, bias)
+
+
+def _listing(weights: Mapping[str, Array]) -> str:
+    given = ", ".join(f"{name} {tuple(weight.shape)}" for name, weight in weights.items())
+    return f"The weights given are: {given or 'none'}."
+
+
+def split_state(op: str, mode: str, state: Any) -> tuple[Any, Any]:
+    """Return `h` and `c`, each of which may be None."""
+    if state is None:
+        return None, None
+    if mode != "lstm":
+        if isinstance(state, tuple):
+            raise TypeError(f"{op}: the state of a {mode} is one array, h, not a tuple.")
+        return state, None
+    if not isinstance(state, tuple | list) or len(state) != 2:
+        raise TypeError(f"{op}: the state of an lstm is a pair (h, c), not {type(state).__name__}.")
+    return state[0], state[1]
+
+
+def state_shapes(network: Network, sequences: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shapes of `h` and `c`. Only an LSTM's `c` has any width."""
+    count = network.layers * network.directions
+    cell = network.hidden if network.options.mode == "lstm" else 0
+    return (count, sequences, network.outputs), (count, sequences, cell)

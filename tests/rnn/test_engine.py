@@ -1,0 +1,176 @@
+"""Every option against the reference, and the promise of the same bits."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+
+from nopad import FrozenRNN, Ragged
+from nopad.ops.rnn.cpu import plan
+from nopad.ops.rnn.cpu.layout import layout_of
+from nopad.ops.rnn.options import parse_options
+from tests.rnn.cases import SINGLE_OPTIONS, Case, random_case
+from tests.table import (
+    arrays_of,
+    as_numpy,
+    as_torch,
+    assert_close,
+    assert_same_bits,
+    gradients,
+    map_arrays,
+)
+
+COMBINATIONS = [random_case(seed) for seed in range(40)]
+ONE_WAY = [
+    c for c in SINGLE_OPTIONS + COMBINATIONS if c.directions == 1 and not c.options.get("reverse")
+]
+
+
+def _outcome(function, sample, dtype):
+    args = as_torch(sample, dtype)
+    result = function(*args)
+    return result, gradients(result, args)
+
+
+@pytest.mark.parametrize("case", SINGLE_OPTIONS + COMBINATIONS, ids=str)
+def test_outputs_and_gradients(case, rng):
+    sample = case.sample(rng, [3, 0, 6, 1])
+    expected = _outcome(case.reference, sample, "float64")
+    assert_close(_outcome(case.call, sample, "float64"), expected, 1e-11)
+    assert_close(_outcome(case.call, sample, "float32"), expected, 1e-5)
+    assert_close(case.call_frozen(*sample), expected[0], 1e-11)
+
+
+@pytest.mark.parametrize("case", SINGLE_OPTIONS + COMBINATIONS, ids=str)
+def test_same_bits_at_any_thread_count_and_alone(case, rng, use_threads):
+    sample = case.sample(rng, [70, *rng.integers(0, 9, 99).tolist()])
+    outcomes = []
+    for count in (1, 2, 5):
+        use_threads(count)
+        outcomes.append(_outcome(case.call, sample, "float32"))
+    assert_same_bits(outcomes[1], outcomes[0])
+    assert_same_bits(outcomes[2], outcomes[0])
+
+    x, state, weights = as_numpy(sample, "float32")
+    y, *_, final = outcomes[0][0]
+    for chosen in (slice(0, 1), slice(41, 42), slice(50, 53)):
+
+        def pick(part, chosen=chosen):
+            return part[:, chosen]
+
+        y_alone, *_, final_alone = case.call_frozen(x[chosen], map_arrays(pick, state), weights)
+        assert_same_bits((y_alone, final_alone), (y[chosen], map_arrays(pick, final)))
+
+
+@pytest.mark.parametrize("case", ONE_WAY, ids=str)
+def test_same_bits_in_chunks_and_steps(case, rng):
+    x, initial, weights = as_numpy(case.sample(rng, [20, 20, 20]), "float32")
+    rnn = FrozenRNN(case.mode, weights, **case.options)
+    y, final = rnn(x, initial)
+    for size in (1, 7):
+        state, pieces = initial, []
+        for first in range(0, 20, size):
+            piece, state = rnn(Ragged.from_list([s[first : first + size] for s in x]), state)
+            pieces.append(piece.to_padded())
+        assert_same_bits((np.concatenate(pieces, 1), state), (y.to_padded(), final))
+    state, pieces = initial, []
+    for x_t in x.to_padded().swapaxes(0, 1):
+        y_t, state = rnn.step(x_t, state)
+        pieces.append(y_t)
+    assert_same_bits((np.stack(pieces, 1), state), (y.to_padded(), final))
+
+
+@pytest.mark.parametrize("case", COMBINATIONS[:8], ids=str)
+def test_a_job_cut_into_windows_gives_the_same_bits(case, rng, use_threads, monkeypatch):
+    sample = case.sample(rng, [1, 300, 0, 40, 3])
+    whole = _outcome(case.call, sample, "float32")
+    use_threads(3)
+    monkeypatch.setattr(plan, "_NANOSECONDS_PER_WINDOW", 1000)
+    assert_same_bits(_outcome(case.call, sample, "float32"), whole)
+
+
+@pytest.mark.parametrize("mode", ["lstm", "gru"])
+def test_an_empty_sequence_passes_its_state_and_gradient_through(mode, rng):
+    case = Case(mode, layers=2, directions=2)
+    x, initial, weights = as_torch(case.sample(rng, [2, 0, 1]), "float32")
+    final = case.call(x, initial, weights)[-1]
+    upstream = [torch.randn_like(part) for part in arrays_of(final)]
+    d_initial = torch.autograd.grad(arrays_of(final), arrays_of(initial), upstream)
+    for got, expected in ((final, initial), (d_initial, upstream)):
+        assert_same_bits(*([part[:, 1] for part in arrays_of(s)] for s in (got, expected)))
+
+
+@pytest.mark.parametrize("case", COMBINATIONS[:12], ids=str)
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_bad_value_stays_in_its_sequence(case, poison, rng):
+    sample = case.sample(rng, [4, 3, 5])
+    clean = _outcome(case.call, sample, "float32")
+    sample[0].values[5] = poison
+    dirty = _outcome(case.call, sample, "float32")
+    others = [0, 1, 2, 3, 7, 8, 9, 10, 11]
+    assert_same_bits(*((out[0].values[others], grads[0][others]) for out, grads in (dirty, clean)))
+    assert dirty[0][0][1].isnan().any() or poison == np.inf
+
+
+def test_clip_nan_turns_a_nan_cell_into_the_lower_bound(rng):
+    options = {"preprojected": True, "cell_clip": (-0.25, 0.5)}
+    case = Case("lstm", options | {"clip_nan": True})
+    sample = case.sample(rng, [3])
+    sample[0].values[1, 2 * case.hidden] = np.nan  # the candidate of unit 0
+    (y, cells, _), grads = _outcome(case.call, sample, "float64")
+    assert cells.values[1, 0] == -0.25
+    assert_close(y, case.reference(*as_torch(sample, "float64"))[0], 1e-11)
+    assert all(gradient.isfinite().all() for gradient in grads)
+    assert np.isnan(Case("lstm", options).call(*sample)[1].values[1, 0])
+
+
+def test_weight_gradients_stay_accurate_over_a_long_sequence(rng):
+    case = Case("lstm", hidden=4, inputs=3)
+    sample = as_numpy(case.sample(rng, [1, 100_000, 3]), "float32")
+    results = []
+    for dtype in ("float32", "float64"):
+        x, state, weights = as_torch(sample, dtype)
+        loss = case.call(x, state, weights)[0].values.sum()
+        results.append(torch.autograd.grad(loss, list(weights.values())))
+    for ours, exact in zip(*results, strict=True):
+        assert (ours - exact).abs().max() <= 2e-6 * exact.abs().max()
+
+
+@pytest.mark.parametrize("threads", [1, 2, 16, 64])
+@pytest.mark.parametrize("directions", [1, 2])
+@pytest.mark.parametrize("count", [256, 5000])
+def test_plans_cover_the_batch_and_balance_the_threads(
+    threads, directions, count, rng, use_threads
+):
+    use_threads(threads)
+    lengths = rng.integers(20, 60, count)
+    made = _plan(lengths, directions)
+    assert sorted(made.groups.order) == list(range(count))
+    groups = [lengths[made.groups.order[a:b]] for a, b in pairwise(made.groups.bounds)]
+    assert sum(map(len, groups)) == count
+    costs = [group.sum() + group.max() for group in groups]  # each step also streams the weights
+    loads = np.zeros(threads)
+    for cost in np.repeat(costs, directions):
+        loads[loads.argmin()] += cost
+    assert loads.max() <= 1.25 * loads.mean()
+
+
+def test_spare_threads_help_one_long_sequence(use_threads):
+    use_threads(2)
+    assert _plan(np.array([1, 100_000, 3]), 1).slow_runs == 1
+    both_ways = _plan(np.array([100_000]), 2)
+    assert (both_ways.runs, both_ways.slow_runs) == (2, 0)
+
+
+def _plan(lengths, directions):
+    options = parse_options("rnn", "lstm", {}).text
+    layout = layout_of([(64, 16), (64, 16)] * directions, "weight_ih weight_hh", options, "float32")
+    return plan.make_plan(layout, np.concatenate([[0], lengths.cumsum()]), 16)
+
+
+def test_a_wide_lstm_in_float32(rng):
+    case = Case("lstm", hidden=70, inputs=37, directions=2)
+    sample = case.sample(rng, [3, 0, 6, 1, 5, 4, 4, 2, 9])
+    expected = _outcome(case.reference, sample, "float64")
+    assert_close(_outcome(case.call, sample, "float32"), expected, 1e-5)
