@@ -8,7 +8,7 @@ from importlib import import_module
 
 import nopad
 
-_COMMANDS: list[str] = []
+_COMMANDS = ["demo", "convert"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
