@@ -5,6 +5,8 @@ So a row's bits do not depend on the rows computed beside it.
 """
 
 from collections.abc import Callable
+from functools import cache
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +22,9 @@ TILE_ROWS = 6
 DEPTH_BLOCK = 256  # a panel of this depth stays in L1 while all rows pass over it
 _LINE_BYTES = 64
 
-# How many panels a tile of each height spans. Two FMA units with a latency of 4 need 8 sums in
-# flight, and the sums must leave a few registers free: 12 of 16, or 24 of 32.
-_SPAN_1, _SPAN_3, _SPAN_6 = (4, 4, 2) if target.VECTOR_REGISTERS == 32 else (4, 2, 1)
+# How many panels a tile spans, by its height. Two FMA units with a latency of 4 need 8 sums in
+# flight, and the sums must leave room for the operands: 12 registers of 16, or 24 of 32.
+_SPANS = (0, 4, 4, 2, 2, 2, 2) if target.VECTOR_REGISTERS == 32 else (0, 4, 2, 2, 1, 1, 1)
 
 
 class Rows(NamedTuple):
@@ -46,7 +48,6 @@ def padded(size: int, dtype: Any) -> int:
 def _tile(height: int, span: int) -> Callable[..., None]:
     """Make the tile of `height` rows by `span` panels, whose sums all stay in registers."""
 
-    @traced
     def tile(c: Rows, start: Rows, a: Rows, a_step: Any, b: Any, place: Any) -> None:
         row, column, b_at, b_panel, b_ahead, depth = place
         width = lanes(b)
@@ -57,17 +58,19 @@ def _tile(height: int, span: int) -> Callable[..., None]:
         ]
         a_at = [a.at[row + r] + a.shift for r in range(height)]
         with loop(depth) as k:
-            weights = []
-            for v in vectors:
-                panel, part = divmod(v, PANEL_VECTORS)
-                at = b_at + b_panel * panel + (k * PANEL_VECTORS + part) * width
-                weights.append(load(b, at))
-                if part * target.VECTOR_BYTES % _LINE_BYTES == 0 and height > 1:
+            weight_at = [
+                b_at + b_panel * panel + (k * PANEL_VECTORS + part) * width
+                for panel, part in product(range(span), range(PANEL_VECTORS))
+            ]
+            if height > 1:
+                for at in weight_at[:: max(1, _LINE_BYTES // target.VECTOR_BYTES)]:
                     prefetch(b, at + b_ahead)
-            for r in range(height):
-                factor = a.data[a_at[r] + k * a_step]
-                for total, weight in zip(sums[r], weights, strict=True):
-                    total.value = fma(factor, weight, total.value)
+            # Operands are loaded at first use, and the fewer kind is the one held in registers.
+            factor = cache(lambda r: a.data[a_at[r] + k * a_step])
+            weight = cache(lambda v: load(b, weight_at[v]))
+            pairs = product(range(height), vectors)
+            for r, v in sorted(pairs, key=lambda pair: pair[len(vectors) > height]):
+                sums[r][v].value = fma(factor(r), weight(v), sums[r][v].value)
         for r in range(height):
             first = c.at[row + r] + c.shift + column
             for v in vectors:
@@ -76,31 +79,18 @@ def _tile(height: int, span: int) -> Callable[..., None]:
     return tile
 
 
-def _tiles(*shapes: tuple[int, int]) -> Callable[..., None]:
-    """Make a function that runs whichever of the tiles has the asked height and span."""
-    tiles = {shape: _tile(*shape) for shape in shapes}
-
-    @traced
-    def run(
-        height: Any, span: Any, c: Rows, start: Rows, a: Rows, a_step: Any, b: Any, place: Any
-    ) -> None:
-        for (rows, panels), tile in tiles.items():
-            with when((height == rows) & (span == panels)):
-                tile(c, start, a, a_step, b, place)
-
-    return run
+_TILES = {
+    (height, span): _tile(height, span)
+    for height in range(1, TILE_ROWS + 1)
+    for span in sorted({1, _SPANS[height]})
+}
 
 
-_SPANS = (
-    0,
-    _SPAN_1,
-    _SPAN_3,
-    _SPAN_3 if target.VECTOR_REGISTERS == 16 else _SPAN_6,
-    _SPAN_6,
-    _SPAN_6,
-    _SPAN_6,
-)
-_run_tile = _tiles(*{(h, s) for h in range(1, 7) for s in (1, _SPAN_6, _SPANS[h])})
+@traced
+def _run_tile(height: Any, span: Any, *operands: Any) -> None:
+    for (rows, panels), tile in _TILES.items():
+        with when((height == rows) & (span == panels)):
+            tile(*operands)
 
 
 @subroutine
@@ -122,21 +112,20 @@ def multiply(
         return
     # Even heights: 8 rows are 4 + 4, since a tile of 2 would wait on its own sums.
     low, taller = rows // tiles, rows % tiles
-    widest = _SPANS[rows] if tiles == 1 else _SPAN_6
+    widest = _SPANS[low]
     blocks = 1 if tiles == 1 else max(1, (depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK)
     for block in range(blocks):
         first = depth * block // blocks
         count = depth * (block + 1) // blocks - first
         a_block = Rows(a.data, a.at, a.shift + first * a_step)
-        panel = 0
-        while panel < panels:
-            span = widest if panel + widest <= panels else 1
-            row = 0
+        for strip in range(0, panels, widest):
+            end, row = min(strip + widest, panels), 0
             for tile in range(tiles):
                 height = low + (tile < taller)
-                b_at = panel * b_panel + first * width
-                place = (row, panel * width, b_at, b_panel, span * b_panel, count)
-                _run_tile(height, span, c, start, a_block, a_step, b, place)
+                span = _SPANS[height] if end - strip == widest else 1
+                for panel in range(strip, end, span):
+                    b_at = panel * b_panel + first * width
+                    place = (row, panel * width, b_at, b_panel, widest * b_panel, count)
+                    _run_tile(height, span, c, start, a_block, a_step, b, place)
                 row += height
-            panel += span
         start = c
