@@ -10,6 +10,10 @@ from hypothesis import settings
 
 import nopad
 from nopad.cpu import threads
+from nopad.gpu import routing
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -31,6 +35,17 @@ def use_threads(monkeypatch):
     monkeypatch.setattr(threads, "_NANOSECONDS_PER_THREAD", 1e-3)
     yield nopad.set_num_threads
     nopad.set_num_threads(None)
+
+
+@pytest.fixture
+def gpu():
+    """The device on which tensors take the GPU path: a real one, or else the interpreter's."""
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        yield torch.device("cuda")
+    else:
+        with routing.interpreting():
+            yield torch.device("cpu")
 
 
 @pytest.fixture

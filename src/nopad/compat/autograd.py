@@ -5,12 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
-def _refuse_second_derivative(op: str) -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            f"{op}: second derivatives are not supported. Do not pass create_graph=True."
-        )
+from nopad.ops.registry import refuse_second_derivative
 
 
 class ScaleGradient(torch.autograd.Function):
@@ -38,7 +33,7 @@ class StoredAs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        _refuse_second_derivative("dot")
+        refuse_second_derivative("dot")
         return grad.to_dense(), None
 
 
@@ -52,7 +47,7 @@ class Retain(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        _refuse_second_derivative("retain")
+        refuse_second_derivative("retain")
         return _keep_rows(grad, *ctx.saved_tensors), None
 
 

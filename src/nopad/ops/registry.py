@@ -3,6 +3,8 @@
 `Library.define` is used rather than `custom_op`, whose first call imports Dynamo and takes seconds.
 """
 
+import functools
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +12,8 @@ import numpy as np
 import torch
 
 import nopad.tensors.pytree  # noqa: F401
+from nopad.extras import require
+from nopad.gpu.routing import on_gpu
 from nopad.tensors.arrays import to_host
 
 _LIBRARY = torch.library.Library("nopad", "FRAGMENT")
@@ -20,6 +24,7 @@ def define(
     *,
     cpu: Callable[..., Any],
     fake: Callable[..., Any],
+    gpu: str | None = None,
     save: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
@@ -30,12 +35,21 @@ def define(
         cpu: The function that also serves NumPy callers. Tensors reach it as contiguous arrays,
             and the arrays that it returns must be new ones.
         fake: Returns empty tensors with the shapes of the results.
+        gpu: "module:function", the same on contiguous tensors, with offsets left on the host.
+            It is named, not passed, so that Triton loads only for those who use it.
         save: `(ctx, inputs, output)`: keeps what `backward` needs.
         backward: `(ctx, *gradients)`: returns a gradient or None per input. To be traceable, it
             calls other registered operators rather than kernels.
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, lambda *args: _to_tensors(cpu(*map(_to_arrays, args))), "CPU")
+
+    def run(*args: Any) -> Any:
+        if gpu is not None and any(map(on_gpu, args)):
+            return _load(gpu)(*map(_contiguous, args))
+        return _to_tensors(cpu(*map(_to_arrays, args)))
+
+    for device in ("CPU", "CUDA") if gpu else ("CPU",):
+        _LIBRARY.impl(name, run, device)
     torch.library.register_fake(f"nopad::{name}", fake, lib=_LIBRARY)
     if backward is not None:
         torch.library.register_autograd(
@@ -44,16 +58,32 @@ def define(
     return getattr(torch.ops.nopad, name).default
 
 
+def refuse_second_derivative(op: str) -> None:
+    # `once_differentiable` can miss this, and the second derivative is then silently wrong.
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{op}: second derivatives are not supported. Do not pass create_graph=True."
+        )
+
+
+@functools.cache
+def _load(name: str) -> Callable[..., Any]:
+    require("triton", extra="gpu", purpose="Running on a GPU")
+    return pkgutil.resolve_name(name)
+
+
 def _first_order(name: str, backward: Callable[..., Any]) -> Callable[..., Any]:
     def checked(ctx: Any, *gradients: Any) -> Any:
-        # `once_differentiable` can miss this, and the second derivative is then silently wrong.
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                f"{name}: second derivatives are not supported. Do not pass create_graph=True."
-            )
+        refuse_second_derivative(name)
         return backward(ctx, *gradients)
 
     return checked
+
+
+def _contiguous(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().contiguous()
+    return [_contiguous(item) for item in value] if isinstance(value, list) else value
 
 
 def _to_arrays(value: Any) -> Any:

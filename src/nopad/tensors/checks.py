@@ -19,7 +19,7 @@ WORKING_DTYPES = {
     "float32": "float32",
     "float64": "float64",
 }
-_DEVICES = ("cpu", "meta")
+_DEVICES = ("cpu", "cuda", "meta")
 
 
 def as_array(op: str, name: str, value: Any) -> Array:
@@ -102,7 +102,7 @@ def on_one_device(op: str, **arrays: Array) -> dict[str, Array]:
     if lead.device.type not in _DEVICES:
         raise ValueError(
             f"{op}: {lead_name} is on device {lead.device}, for which there is no back end. "
-            "Move it with .to('cpu')."
+            "Move it with .to('cpu') or .to('cuda')."
         )
     for name, tensor in tensors[1:]:
         if tensor.device != lead.device:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from nopad.ops import registry
 from nopad.ops.dot import cpu
-from nopad.ops.take.autograd import refuse_second_derivative
 from nopad.tensors.arrays import HostArray, to_host, to_torch
 from nopad.tensors.csr import Csr
 from nopad.tensors.sparse import checked_csr
@@ -52,7 +51,7 @@ class _SparseProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Any) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("dot")
+        registry.refuse_second_derivative("dot")
         held = map(_holding, ctx.patterns, (*ctx.saved_tensors, upstream))
         left, right, out = (checked_csr("dot", "a sparse operand", csr) for csr in held)
         d_left = d_right = None

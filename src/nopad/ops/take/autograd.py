@@ -30,14 +30,6 @@ def take(
     return run(a, indices, axis, mode, sparse_grad, frozen_row, average)
 
 
-def refuse_second_derivative(op: str) -> None:
-    """For the backward pass of an `autograd.Function`; the registry does this for the others."""
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            f"{op}: second derivatives are not supported. Do not pass create_graph=True."
-        )
-
-
 def _fake_take(a: Tensor, indices: Tensor, axis: int, *_: Any) -> Tensor:
     return a.new_empty((*a.shape[:axis], *indices.shape, *a.shape[axis + 1 :]))
 
@@ -81,7 +73,7 @@ class _TakeBits(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("take")
+        registry.refuse_second_derivative("take")
         return _backward(ctx, *upstream)
 
 

@@ -1,0 +1,1 @@
+"""What the Triton kernels share. Triton itself loads only when a kernel is first needed."""
