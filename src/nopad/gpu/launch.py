@@ -20,13 +20,14 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
 
 
 def device_copy(offsets: Array, device: torch.device) -> Tensor:
-    """Host int64 offsets, or any index vector, on `device`. The result must not be modified.
+    """Host offsets, or any index vector, as int64 on `device`. The result must not be modified.
 
     The cache is keyed on contents, so it serves every operator of a step and is never stale.
     """
     host = to_host(offsets)
-    upload = _upload if host.nbytes <= _CACHED_BYTES else _upload.__wrapped__
-    return upload(host.tobytes(), device)
+    if host.nbytes > _CACHED_BYTES:
+        return torch.tensor(host.reshape(-1), device=device).long()
+    return _upload(host.astype(np.int64, copy=False).tobytes(), device)
 
 
 @functools.lru_cache(maxsize=32)

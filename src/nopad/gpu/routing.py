@@ -5,19 +5,24 @@ from contextlib import contextmanager
 
 from nopad.tensors.arrays import Array, is_torch
 
-_interpreting = False
+_interpreted: str | None = None
 
 
 def on_gpu(array: Array) -> bool:
-    return is_torch(array) and (array.is_cuda or _interpreting)
+    if not is_torch(array):
+        return False
+    return array.is_cuda or (_interpreted is not None and str(array.device) == _interpreted)
 
 
 @contextmanager
-def interpreting() -> Iterator[None]:
-    """Send CPU tensors down the GPU path, for Triton's interpreter (`TRITON_INTERPRET=1`)."""
-    global _interpreting
-    before, _interpreting = _interpreting, True
+def interpreting(device: str | None = "cpu") -> Iterator[None]:
+    """Send the tensors of a host `device` down the GPU path, or with None, those of none.
+
+    It serves Triton's interpreter (`TRITON_INTERPRET=1`).
+    """
+    global _interpreted
+    before, _interpreted = _interpreted, device
     try:
         yield
     finally:
-        _interpreting = before
+        _interpreted = before

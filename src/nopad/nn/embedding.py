@@ -31,7 +31,7 @@ class Embedding(torch.nn.Embedding):
         ids = as_integers("Embedding", "input", ids)
         weight, ids = on_one_device("Embedding", weight=self.weight, input=ids).values()
         check_shape("Embedding", "weight", weight, "num_embeddings", "embedding_dim")
-        if self.max_norm is not None:
+        if self.max_norm is not None and ids.numel():
             # Checked first, so that a bad id changes no row.
             rows = autograd.take_positions(ids, weight.shape[0], "embedding")
             torch.embedding_renorm_(weight.detach(), rows, self.max_norm, self.norm_type)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nopad.tensors.arrays import Array, HostArray, is_torch, to_host
+from nopad.tensors.arrays import Array, HostArray, astype, is_torch, to_host
 from nopad.tensors.checks import as_array, as_integers, first_outside
 from nopad.tensors.csr import Csr, check_csr, index_dtype
 from nopad.tensors.row_sparse import RowSparse
@@ -54,8 +54,8 @@ def pack(stored: Array | Csr | RowSparse, *operands: Any) -> Any:
     if not isinstance(stored, Csr | RowSparse):
         return stored
     if isinstance(stored, Csr):
-        dtype = index_dtype(len(stored.indices), stored.shape)
-        indptr, indices = (part.astype(dtype, copy=False) for part in stored[:2])
+        dtype = index_dtype(len(stored.indices), stored.shape).__name__
+        indptr, indices = (astype(part, dtype) for part in stored[:2])
         stored = stored._replace(indptr=indptr, indices=indices)
     if is_torch(stored.values):
         from nopad.tensors.sparse_torch import to_tensor
@@ -80,12 +80,20 @@ def to_scipy(csr: Csr, *operands: Any) -> Any:
 
 def checked_csr(op: str, name: str, csr: Csr) -> Csr:
     """Bring index arrays of any kind to the host and to one dtype, and check them."""
-    parts = [part.numpy(force=True) if is_torch(part) else part for part in csr[:2]]
+    pattern: tuple[Array, Array] = csr.indptr, csr.indices
+    parts = [part.numpy(force=True) if is_torch(part) else part for part in pattern]
     if any(part.dtype != np.int32 for part in parts):
         parts = [as_integers(op, f"the indices of {name}", part) for part in parts]
     csr = csr._replace(indptr=to_host(parts[0]), indices=to_host(parts[1]))
     check_csr(op, name, csr)
     return csr
+
+
+def checked_pattern(
+    indptr: Array, indices: Array, values: Array, shape: tuple[int, int], by_column: bool = False
+) -> Csr:
+    """The matrix that one of `dot`'s registered operators was given in parts."""
+    return checked_csr("dot", "the sparse operand", Csr(indptr, indices, values, shape, by_column))
 
 
 def check_coordinates(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nopad.tensors import offsets, row_sparse
-from nopad.tensors.arrays import HostArray, to_host, to_torch
+from nopad.tensors.arrays import HostArray, like, to_host, to_torch
 from nopad.tensors.checks import on_one_device
 from nopad.tensors.csr import Csr
 from nopad.tensors.row_sparse import RowSparse
@@ -44,15 +44,20 @@ def from_tensor(op: str, name: str, tensor: Tensor) -> Csr | RowSparse:
 
 def to_tensor(stored: Csr | RowSparse) -> Tensor:
     if isinstance(stored, Csr):
-        pattern = to_torch(stored.indptr), to_torch(stored.indices)
+        pattern = like(stored.indptr, stored.values), like(stored.indices, stored.values)
         return _BuildCsr.apply(stored.values, *pattern, stored.shape)
-    return _BuildRows.apply(stored.values, to_torch(stored.indices), stored.shape)
+    return _BuildRows.apply(stored.values, like(stored.indices, stored.values), stored.shape)
 
 
 def row_sparse_tensor(values: Tensor, rows: Tensor, shape: Sequence[int]) -> Tensor:
     """A hybrid COO tensor, from rows known to rise."""
     return torch.sparse_coo_tensor(
-        rows[None], values, tuple(shape), is_coalesced=True, check_invariants=False
+        rows[None],
+        values,
+        tuple(shape),
+        device=values.device,
+        is_coalesced=True,
+        check_invariants=False,
     )
 
 
@@ -60,7 +65,7 @@ def values_at(wanted: HostArray, stored: HostArray, values: Tensor) -> Tensor:
     """For each key of `wanted`, its value among the rising keys `stored`, or zero."""
     if np.array_equal(wanted, stored):
         return values
-    found, places = map(to_torch, row_sparse.locate(wanted, stored))
+    found, places = (like(part, values) for part in row_sparse.locate(wanted, stored))
     return values.new_zeros((len(wanted), *values.shape[1:])).index_copy(0, found, values[places])
 
 
@@ -69,18 +74,20 @@ class _BuildCsr(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, indptr: Tensor, indices: Tensor, shape: Any) -> Tensor:
         ctx.save_for_backward(indptr, indices)
-        return torch.sparse_csr_tensor(indptr, indices, values, shape, check_invariants=False)
+        return torch.sparse_csr_tensor(
+            indptr, indices, values, shape, device=values.device, check_invariants=False
+        )
 
     @staticmethod
     def backward(ctx: Any, upstream: Any) -> tuple[Tensor | None, ...]:
-        indptr, indices = map(to_host, ctx.saved_tensors)
+        indptr, indices = ctx.saved_tensors
         if (
             upstream.layout == torch.sparse_csr
-            and np.array_equal(to_host(upstream.crow_indices()), indptr)
-            and np.array_equal(to_host(upstream.col_indices()), indices)
+            and torch.equal(upstream.crow_indices(), indptr)
+            and torch.equal(upstream.col_indices(), indices)
         ):
             return upstream.values(), None, None, None
-        rows, columns = Csr(indptr, indices, None, upstream.shape).coordinates()
+        rows, columns = Csr(to_host(indptr), to_host(indices), None, upstream.shape).coordinates()
         if upstream.layout == torch.strided:
             return upstream[to_torch(rows), to_torch(columns)], None, None, None
         upstream, width = upstream.to_sparse_coo().coalesce(), upstream.shape[1]

@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nopad.gpu.routing import on_gpu
 from nopad.ops import registry
 from nopad.ops.dot import cpu
+from nopad.ops.take.lines import by_row, pick, take_rows
 from nopad.tensors.arrays import HostArray, to_host, to_torch
 from nopad.tensors.csr import Csr
-from nopad.tensors.sparse import checked_csr
+from nopad.tensors.sparse import checked_csr, checked_pattern
 from nopad.tensors.sparse_torch import values_at
 
 
@@ -25,11 +27,29 @@ def multiply(csr: Csr, dense: Tensor, on_right: bool) -> Tensor:
 
 def multiply_sparse(left: Csr, right: Csr) -> Csr:
     """The product of two compressed matrices, with every entry that their patterns reach."""
+    if on_gpu(left.values):
+        return _multiply_term_by_term(by_row(left), by_row(right))
     # SciPy drops the sums that are zero, but those have gradients too.
     marks = [x._replace(values=np.ones(len(x.indices), bool)) for x in (left, right)]
     reached = cpu.multiply_sparse(*marks)
     values = _SparseProduct.apply(left.values, right.values, left, right, reached)
     return reached._replace(values=values)
+
+
+def _multiply_term_by_term(left: Csr, right: Csr) -> Csr:
+    """The host lists the terms of each entry, which makes the values a matrix times a vector."""
+    (rows, inner), shape = left.coordinates(), (left.shape[0], right.shape[1])
+    terms = take_rows(right._replace(values=np.arange(len(right.indices))), inner)
+    in_left, columns = terms.coordinates()
+    order = np.lexsort((columns, rows[in_left]))
+    in_left, in_right, columns = in_left[order], terms.values[order], columns[order]
+    rows = rows[in_left]
+    starts = np.flatnonzero(np.diff(rows, prepend=-1) | np.diff(columns, prepend=-1))
+    sizes = len(starts), len(right.indices)
+    sums = Csr(np.append(starts, len(order)), in_right, pick(left.values, in_left), sizes)
+    values = multiply(sums, right.values[:, None], on_right=False)[:, 0]
+    indptr = np.searchsorted(rows[starts], np.arange(shape[0] + 1))
+    return Csr(indptr, columns[starts], values, shape)
 
 
 def _keys(csr: Csr) -> HostArray:
@@ -73,15 +93,15 @@ def _multiply_on_host(
     by_column: bool,
     on_right: bool,
 ) -> HostArray:
-    csr = Csr(indptr, indices, values, (rows, dense.shape[on_right]), by_column)
-    return cpu.multiply(checked_csr("dot", "the sparse operand", csr), dense, on_right)
+    csr = checked_pattern(indptr, indices, values, (rows, dense.shape[on_right]), by_column)
+    return cpu.multiply(csr, dense, on_right)
 
 
 def _sample_on_host(
     indptr: HostArray, indices: HostArray, left: HostArray, right: HostArray
 ) -> HostArray:
-    pattern = Csr(indptr, indices, indices, (len(left), len(right)))
-    return cpu.sample(*checked_csr("dot", "the sparse operand", pattern)[:2], left, right)
+    pattern = checked_pattern(indptr, indices, indices, (len(left), len(right)))
+    return cpu.sample(pattern.indptr, pattern.indices, left, right)
 
 
 def _fake_multiply(*args: Any) -> Tensor:
@@ -112,6 +132,7 @@ _multiply = registry.define(
     "dot(Tensor indptr, Tensor indices, Tensor values, Tensor dense, SymInt rows, bool by_column, "
     "bool on_right) -> Tensor",
     cpu=_multiply_on_host,
+    gpu="nopad.ops.dot.gpu:multiply",
     fake=_fake_multiply,
     save=_save,
     backward=_backward,
@@ -119,5 +140,6 @@ _multiply = registry.define(
 _sample = registry.define(
     "dot_sample(Tensor indptr, Tensor indices, Tensor left, Tensor right) -> Tensor",
     cpu=_sample_on_host,
+    gpu="nopad.ops.dot.gpu:sample",
     fake=lambda indptr, indices, left, right: left.new_empty(indices.shape),
 )

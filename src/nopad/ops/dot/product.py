@@ -3,6 +3,7 @@
 import numpy as np
 
 from nopad.cpu import memory
+from nopad.gpu.routing import on_gpu
 from nopad.ops.dot import cpu
 from nopad.ops.dot.storage import Block, drop_empty_rows, keep_rows
 from nopad.ops.take.lines import pick
@@ -51,7 +52,8 @@ def _narrow(core: Array | Csr, kept: HostArray, axis: int) -> Array | Csr:
 
 def _check_fits(entries: int, model: Array, shape: tuple[int, int], out_format: str) -> None:
     index_bytes = np.dtype(index_dtype(entries, shape)).itemsize if out_format == "csr" else 0
-    memory.check_fits(entries * (model.itemsize + index_bytes))
+    if not on_gpu(model):
+        memory.check_fits(entries * (model.itemsize + index_bytes))
 
 
 def _multiply_mixed(csr: Csr, dense: Array, *, on_right: bool) -> Array:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nopad.cpu import memory
+from nopad.gpu.routing import on_gpu
 from nopad.ops.take.indices import renumber
 from nopad.ops.take.lines import by_row, pick, take_rows
 from nopad.tensors import offsets, row_sparse
@@ -106,7 +107,10 @@ def to_row_sparse(block: Block, keep_zeros: bool) -> RowSparse:
 
 
 def to_csr(block: Block, keep_zeros: bool) -> Csr:
-    """Unless `keep_zeros`, only the nonzero entries are stored."""
+    """Unless `keep_zeros`, only the nonzero entries are stored.
+
+    The result is for `pack` alone, as its indices may already be on the GPU.
+    """
     core, (height, width), rows, columns = block
     if isinstance(core, Csr):
         if not keep_zeros:
@@ -117,7 +121,8 @@ def to_csr(block: Block, keep_zeros: bool) -> Csr:
     columns = np.arange(count) if columns is None else columns
     if keep_zeros:
         columns = columns.astype(index_dtype(len(values), block.shape))
-        indices = pick(columns[None], np.zeros(len(core), np.int64)).reshape(-1)
+        row = like(columns, core) if on_gpu(core) else columns
+        indices = pick(row[None], np.zeros(len(core), np.int64)).reshape(-1)
         row_lengths = np.full(len(core), count)
     else:
         stored = _is_nonzero(core)
@@ -139,5 +144,6 @@ def _is_nonzero(values: Array) -> HostArray:
 
 
 def _zeros(shape: tuple[int, ...], model: Array) -> Array:
-    memory.check_fits(math.prod(shape) * model.itemsize)
+    if not on_gpu(model):  # where torch refuses at once what cannot fit
+        memory.check_fits(math.prod(shape) * model.itemsize)
     return model.new_zeros(shape) if is_torch(model) else np.zeros(shape, model.dtype)

@@ -4,8 +4,8 @@ import numbers
 from typing import Any
 
 from nopad.ops.sequence import pool, softmax
-from nopad.tensors.arrays import Array, is_torch, like, namespace, to_host
-from nopad.tensors.checks import as_array, as_floats, check_choice, in_dtype_of
+from nopad.tensors.arrays import Array, is_torch, namespace, to_host
+from nopad.tensors.checks import as_array, as_floats, check_choice, in_dtype_of, on_one_device
 from nopad.tensors.ragged import Ragged, check_ragged, trusted
 
 
@@ -75,9 +75,8 @@ def broadcast_tensors(*arrays: Any) -> tuple[Array, ...]:
         [(2, 3), (2, 3)]
     """
     op = "broadcast_tensors"
-    checked = [as_array(op, f"array {i}", array) for i, array in enumerate(arrays)]
-    if tensors := [array for array in checked if is_torch(array)]:
-        checked = [array if is_torch(array) else like(array, tensors[0]) for array in checked]
+    named = {f"array {i}": as_array(op, f"array {i}", array) for i, array in enumerate(arrays)}
+    checked = list(on_one_device(op, **named).values())
     shape = [1] * max([0, *(array.ndim for array in checked)])
     for i, array in enumerate(checked):
         for axis in range(-array.ndim, 0):

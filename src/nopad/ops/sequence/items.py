@@ -11,7 +11,8 @@ import numpy as np
 
 from nopad.ops.sequence import plans
 from nopad.ops.take import take
-from nopad.tensors.arrays import Array, is_torch, is_traced, like, namespace, to_host, to_torch
+from nopad.ops.take.lines import pick
+from nopad.tensors.arrays import Array, is_torch, is_traced, namespace, to_host, to_torch
 from nopad.tensors.checks import as_array, as_int, check_shape, on_one_device
 from nopad.tensors.ragged import Ragged, trusted
 
@@ -75,7 +76,9 @@ def gather(op: str, batch: Batch, items: Array, *, permutes: bool = False) -> Ba
     if batch.lod:
         name = "permuted_rows" if permutes else "selected_rows"
         *lod, items = plan(name, batch.values, op, batch.lod, batch.values.shape[0], items)
-    return Batch(take(batch.values, like(items, batch.values)), tuple(lod))
+    if is_torch(batch.values):  # the plan stays on the host, where checking it needs no wait
+        return Batch(pick(batch.values, items), tuple(lod))
+    return Batch(take(batch.values, items), tuple(lod))
 
 
 def join(op: str, batches: dict[str, Batch]) -> Batch:

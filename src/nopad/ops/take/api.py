@@ -34,7 +34,7 @@ def take(
         mode: "raise" accepts `[-K, K)`, so -1 is the last. "clip" clamps to `[0, K - 1]`, so -1 is
             the first. "wrap" takes the remainder by K.
         sparse_grad: Give the tensor `a` a row-sparse gradient, for axis 0. Either kind of gradient
-            adds up repeats in order.
+            adds up repeats in a fixed order.
 
     Returns:
         `a.shape[:axis] + indices.shape + a.shape[axis + 1 :]`, in the dtype of `a`. It is a
@@ -74,6 +74,8 @@ def _take_sparse_rows(a: Any, indices: Any, axis: Any, mode: str) -> Any:
         raise ValueError(
             f"take: a is sparse, so axis must be 0, but is {axis}. Take rows of its transpose."
         )
+    if is_torch(a) and is_torch(indices):
+        on_one_device("take", a=a, indices=indices)
     indices = to_host(as_integers("take", "indices", indices))
     check_shape("take", "indices", indices, "rows")
     return pack(take_rows(matrix, resolve(indices, matrix.shape[0], mode)), a)

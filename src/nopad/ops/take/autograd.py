@@ -23,7 +23,10 @@ def take(
     frozen_row: int | None = None,
     average: bool = False,
 ) -> Tensor:
-    """Row `frozen_row` gets no gradient, and `average` divides each row's by its repeats."""
+    """Row `frozen_row` gets no gradient, and `average` divides each row's by its repeats.
+
+    `indices` may be on the host, wherever `a` is.
+    """
     run: Any = _TakeBits.apply if a.dtype in _COPIED_AS else _take
     if sparse_grad and torch.compiler.is_compiling() and torch.is_grad_enabled():
         run = torch.compiler.disable(run)  # a compiled graph cannot return a sparse gradient
@@ -38,7 +41,7 @@ def _fake_sparse_gradient(
     upstream: Tensor, indices: Tensor, shape: list[int], *_: Any
 ) -> tuple[Tensor, Tensor]:
     touched = torch.library.get_ctx().new_dynamic_size()
-    return indices.new_empty(touched), upstream.new_empty((touched, *shape[1:]))
+    return upstream.new_empty(touched, dtype=torch.int64), upstream.new_empty((touched, *shape[1:]))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -81,6 +84,7 @@ _take = registry.define(
     "take(Tensor a, Tensor indices, int axis, str mode, bool sparse_grad, int? frozen_row, "
     "bool average) -> Tensor",
     cpu=lambda a, indices, axis, mode, *_: cpu.take(a, indices, axis, mode),
+    gpu="nopad.ops.take.gpu:take",
     fake=_fake_take,
     save=_save,
     backward=_backward,
@@ -89,16 +93,19 @@ _dense_gradient = registry.define(
     "take_dense_gradient(Tensor upstream, Tensor indices, SymInt[] shape, int axis, str mode, "
     "int? frozen_row, bool average) -> Tensor",
     cpu=cpu.dense_gradient,
+    gpu="nopad.ops.take.gpu:dense_gradient",
     fake=lambda upstream, indices, shape, *_: upstream.new_empty(shape),
 )
 _sparse_gradient = registry.define(
     "take_sparse_gradient(Tensor upstream, Tensor indices, SymInt[] shape, str mode, "
     "int? frozen_row, bool average) -> (Tensor, Tensor)",
     cpu=cpu.sparse_gradient,
+    gpu="nopad.ops.take.gpu:sparse_gradient",
     fake=_fake_sparse_gradient,
 )
 take_positions = registry.define(
     "take_positions(Tensor indices, SymInt size, str mode) -> Tensor",
     cpu=lambda indices, size, mode: resolve(indices, size, mode).copy(),
+    gpu="nopad.ops.take.gpu:checked_positions",
     fake=lambda indices, *_: indices.new_empty(indices.numel()),
 )

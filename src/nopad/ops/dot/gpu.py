@@ -1,0 +1,82 @@
+"""The products of a compressed matrix on the GPU, and the gradients of its entries.
+
+Patterns arrive on the host, and are checked there. The sums are `take`'s rather than cuSPARSE's, as
+they must have a fixed order and accept unsorted and repeated entries.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nopad.gpu.launch import device_copy, launch
+from nopad.gpu.tiles import tile_for
+from nopad.ops.take.gpu import sum_rows
+from nopad.tensors.csr import Csr
+from nopad.tensors.sparse import checked_pattern
+
+
+def multiply(
+    indptr: Tensor,
+    indices: Tensor,
+    values: Tensor,
+    dense: Tensor,
+    rows: int,
+    by_column: bool,
+    on_right: bool,
+) -> Tensor:
+    """`csr @ dense`, or if `on_right`, `dense @ csr.T`, for a matrix of `rows` rows."""
+    source = dense.T.contiguous() if on_right else dense
+    csr = checked_pattern(indptr, indices, values, (rows, len(source)), by_column)
+    indptr, indices = _upload(csr, dense.device)
+    if by_column:
+        keys, order = torch.sort(indices, stable=True)
+        indices, values = _lines(indptr, order), values[order]
+        indptr = torch.searchsorted(keys, torch.arange(rows + 1, device=keys.device))
+    out = sum_rows(indptr, indices, values, source)
+    return out.T.contiguous() if on_right else out
+
+
+def sample(indptr: Tensor, indices: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """The entries of `left @ right.T` that a CSR pattern stores."""
+    pattern = checked_pattern(indptr, indices, indices, (len(left), len(right)))
+    indptr, indices = _upload(pattern, left.device)
+    count, width = len(indices), left.shape[1]
+    out, (height, columns) = left.new_empty(count), tile_for(width)
+    rows = _lines(indptr, torch.arange(count, device=left.device))
+    args = out, left, rows, right, indices, count, width
+    launch(_sample, (triton.cdiv(count, height),), *args, ENTRIES=height, COLUMNS=columns)
+    return out
+
+
+def _upload(csr: Csr, device: torch.device) -> tuple[Tensor, Tensor]:
+    return device_copy(csr.indptr, device), device_copy(csr.indices, device)
+
+
+def _lines(indptr: Tensor, entries: Tensor) -> Tensor:
+    return torch.searchsorted(indptr, entries, right=True) - 1
+
+
+@triton.jit(do_not_specialize=["count"])
+def _sample(
+    out: tl.tensor,
+    left: tl.tensor,
+    left_rows: tl.tensor,
+    right: tl.tensor,
+    right_rows: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    ENTRIES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    entries = tl.program_id(0).to(tl.int64) * ENTRIES + tl.arange(0, ENTRIES)
+    live = entries < count
+    left_starts = tl.load(left_rows + entries, live, 0)[:, None] * width
+    right_starts = tl.load(right_rows + entries, live, 0)[:, None] * width
+    total = tl.full((ENTRIES, COLUMNS), 0, out.dtype.element_ty)
+    for column in range(0, width, COLUMNS):
+        columns = (column + tl.arange(0, COLUMNS))[None, :]
+        inside = live[:, None] & (columns < width)
+        factors = tl.load(left + left_starts + columns, inside, 0)
+        total += factors * tl.load(right + right_starts + columns, inside, 0)
+    tl.store(out + entries, tl.sum(total, 1), live)

@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from tests.gpu import launches
+
+
+def pytest_collection_modifyitems(items):
+    """Compile last, so that the launches of every other test are compiled too."""
+    items.sort(key=lambda item: item.path.name == "test_compiles.py")
+
+
+@pytest.fixture(autouse=True)
+def _record_launches():
+    with launches.recording():
+        yield
+
+
+@pytest.fixture
+def device(gpu):
+    """Like `gpu`, but host tensors stay apart from it, and take the CPU path, on any machine."""
+    if torch.cuda.is_available():
+        yield torch.device(gpu.type, torch.cuda.current_device())
+    else:
+        from tests.gpu.pretend import pretend_device
+
+        with pretend_device() as pretend:
+            yield pretend
