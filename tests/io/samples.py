@@ -38,11 +38,11 @@ def mx_shape(shape):
     return struct.pack(f"<i{len(shape)}q", len(shape), *shape)
 
 
-def mx_dense(shape, data=b"", magic=V2):
+def mx_dense(shape, data=b"", magic=V2, dtype_code=0):
     header = {None: struct.pack(f"<{1 + len(shape)}I", len(shape), *shape)} if not magic else {}
     header[V1] = struct.pack("<I", V1) + mx_shape(shape)
     modern = struct.pack("<Ii", magic or 0, 0) + mx_shape(shape)
-    return header.get(magic, modern) + struct.pack("<3i", 1, 0, 0) + data
+    return header.get(magic, modern) + struct.pack("<3i", 1, 0, dtype_code) + data
 
 
 def mx_sparse(shape, data, *index_arrays):
@@ -57,6 +57,12 @@ def mx_file(*arrays, names=()):
     listed = [struct.pack("<Q", len(name)) + name for name in names]
     header = struct.pack("<3Q", 0x112, 0, len(arrays))
     return b"".join([header, *arrays, struct.pack("<Q", len(names)), *listed])
+
+
+def sliced(shape, *parts):
+    """An array "w" as Paddle saves those above 1 GiB under pickle protocols 2 and 3."""
+    slices = {f"w@@.{i}": part for i, part in enumerate(parts)}
+    return slices | {"UnpackBigParamInfor@@": {"w": {"OriginShape": shape, "slices": [*slices]}}}
 
 
 def fluid_tensor(dimension, data=b"", lod=()):

@@ -2,6 +2,7 @@ import os
 import pickle
 import struct
 import tracemalloc
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.io.samples import (
     mx_dense,
     mx_file,
     mx_sparse,
+    sliced,
 )
 
 ONE = mx_dense((1,), bytes(4))
@@ -39,7 +41,13 @@ BAD_FILES = {
     "getcwd.*Nothing in it was run": pickle.dumps({"w": os.getcwd}),
     "dtype 'O8'": pickle.dumps({"w": np.array([None])}),
     "opcode EMPTY_SET": pickle.dumps({"w": {1}}),
-    "holds twice": pickle.dumps(CYCLE),
+    "has over 1024": pickle.dumps(CYCLE),
+    "containers repeat over": pickle.dumps(reduce(lambda inner, _: [inner] * 2, range(40), None)),
+    r"do not make up its shape \(2, 2\)": pickle.dumps(sliced((2, 2), np.ones(3))),
+    r"do not make up its shape \(2000000,\)": pickle.dumps(
+        sliced((2_000_000,), *[np.ones(2000)] * 1000)
+    ),
+    "a slice of .* is not a vector": pickle.dumps(sliced((1,), "text")),
     "named 'a.b'": pickle.dumps({"a.b": 1, "a": {"b": 2}}),
     "over 1024 characters": b"\x80\x04N" + b"\x85" * 2000 + b".",
     "needs 4294967295 bytes": b"\x80\x04B\xff\xff\xff\xff.",
@@ -71,6 +79,7 @@ def test_the_error_gives_file_and_cause(load_bytes, cause):
         "fluid_combined/params",
         "nn_gru.pdparams",
         "protocol 2",
+        "sliced",
         "converted.npz",
         "converted.safetensors",
     ]
@@ -79,6 +88,8 @@ def sound_file(request, tmp_path):
     """The bytes of a file for each reader, and the names that it needs."""
     if request.param == "protocol 2":
         return pickle.dumps({"w": np.eye(2), "more": [np.float32(1), 2.0]}, 2), None
+    if request.param == "sliced":
+        return pickle.dumps(sliced((1, 3), np.ones(2), np.ones(1)), 3), None
     path = FILES / request.param
     if request.param.startswith("converted"):
         path = tmp_path / request.param

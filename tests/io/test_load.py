@@ -19,6 +19,7 @@ from tests.io.samples import (
     mx_file,
     mx_sparse,
     recorded,
+    sliced,
 )
 
 
@@ -33,6 +34,13 @@ def test_every_mxnet_header(load_bytes, magic):
 def test_rank_zero_is_a_scalar_only_in_the_newest_header(load_bytes):
     loaded = load_bytes(mx_file(mx_dense((), bytes(4), V3), mx_dense(())[:12]))
     assert [array.shape for array in loaded.values()] == [(), (0,)]
+
+
+@pytest.mark.parametrize(("code", "dtype"), [(8, "<i2"), (9, "<u2"), (10, "<u4"), (11, "<u8")])
+def test_the_later_mxnet_dtypes(load_bytes, code, dtype):
+    array = np.array([1, 300], dtype)
+    loaded = load_bytes(mx_file(mx_dense((2,), array.tobytes(), dtype_code=code)))
+    assert contents(loaded) == contents({"0": array})
 
 
 def test_unsorted_rows_are_sorted(load_bytes):
@@ -78,6 +86,24 @@ def test_pickles_are_flattened(load_bytes, caplog, protocol):
     assert contents(loaded) == contents(expected)
     assert not np.shares_memory(loaded["a"], loaded["b"])
     assert "left out ['note']" in caplog.text
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_nested_checkpoint_of_paddle_tensors(load_bytes, protocol):
+    class Tensor:
+        def __reduce__(self):
+            return tuple, (("linear_0.w_0", np.eye(2)),)
+
+    model = OrderedDict(weight=Tensor())
+    loaded = load_bytes(pickle.dumps({"last": model, "best": model, "epoch": 7}, protocol))
+    expected = {"last.weight": np.eye(2), "best.weight": np.eye(2), "epoch": np.array(7)}
+    assert contents(loaded) == contents(expected)
+
+
+def test_sliced_arrays_come_back_whole(load_bytes):
+    flat = np.arange(6, dtype="f4")
+    loaded = load_bytes(pickle.dumps(sliced((2, 3), flat[:4], flat[4:]), 2))
+    assert contents(loaded) == contents({"w": flat.reshape(2, 3)})
 
 
 def test_reading_needs_neither_torch_nor_numba(run_python):

@@ -13,7 +13,9 @@ MAGIC = (0x112).to_bytes(8, "little")
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 _DENSE, _ROW_SPARSE, _CSR = range(3)
 _INDEX_ARRAYS = {_DENSE: [], _ROW_SPARSE: ["indices"], _CSR: ["indptr", "indices"]}
-_DTYPES = dict(enumerate(["<f4", "<f8", "<f2", "u1", "<i4", "i1", "<i8", "?"]))
+_DTYPES = dict(
+    enumerate(["<f4", "<f8", "<f2", "u1", "<i4", "i1", "<i8", "?", "<i2", "<u2", "<u4", "<u8"])
+)
 
 
 def read(source: Source) -> dict[str, Any]:
@@ -72,7 +74,7 @@ def _read_shape(source: Source, what: str) -> list[int]:
 def _read_dtype(source: Source, what: str) -> str:
     code = source.number("<i", f"the dtype of {what}")
     if code not in _DTYPES:
-        raise FormatError(f"{what} has dtype code {code}, but only 0 to 7 are known.")
+        raise FormatError(f"{what} has dtype code {code}, but only 0 to {max(_DTYPES)} are read.")
     return _DTYPES[code]
 
 

@@ -47,6 +47,8 @@ _GLOBALS = {
         for name in ("multiarray._reconstruct", "multiarray.scalar", "numeric._frombuffer")
     ),
     "collections.OrderedDict",
+    "builtins.tuple",  # Paddle pickles a tensor as a call of tuple, on its name and array
+    "__builtin__.tuple",
     "_codecs.encode",  # these two are how protocol 2 spells bytes
     "__builtin__.bytes",
 }
@@ -167,6 +169,8 @@ class _Machine:
                 return PickledArray(self._array(data, dtype, shape, fortran=order == "F"))
             case _Global("OrderedDict"), ():
                 return {}
+            case _Global("tuple"), (tuple(items),):
+                return items
             case _Global("encode"), (str(text), "latin1"):
                 return self._encode(text)
             case _Global("bytes"), ():
