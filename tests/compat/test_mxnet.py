@@ -1,5 +1,7 @@
 """What no recorded case covers: options that MXNet ignored on CPU, its bugs, and bad input."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -130,6 +132,26 @@ def test_sparse_embedding_clips_in_backward_too():
     assert weight.grad.to_dense().tolist() == [[1], [0], [2]]
 
 
+def test_look_ups_in_a_row_sparse_table():
+    table = RowSparse([[1.0, 2], [3, 4]], [0, 2], (3, 2))
+    assert mxnet.Embedding([2, 1, 9], table, 3, 2).tolist() == [[3, 4], [0, 0], [3, 4]]
+    assert mxnet.take(table, [1], axis=1).tolist() == [[2], [0], [4]]
+    weight = torch.tensor(table.to_dense()).to_sparse(1).requires_grad_()
+    mxnet.Embedding([2, 1, 9], weight, 3, 2, sparse_grad=True).sum().backward()
+    assert weight.grad.to_dense().tolist() == [[0, 0], [1, 1], [2, 2]]
+
+
+def test_positional_lengths_follow_the_last_input_in_use(rng):
+    data, label, lengths = rng.standard_normal((3, 2, 3)), [[1, 2], [2, 1]], [1, 2]
+    gru = partial(mxnet.RNN, data, np.ones(42), np.ones((1, 2, 2)), **LSTM | {"mode": "gru"})
+    np.testing.assert_array_equal(
+        gru(lengths, use_sequence_length=True),
+        gru(sequence_length=lengths, use_sequence_length=True),
+    )
+    loss = partial(mxnet.CTCLoss, data, label, use_label_lengths=True)
+    np.testing.assert_array_equal(loss(lengths), loss(label_lengths=lengths))
+
+
 def test_a_label_that_cannot_fit_costs_infinity():
     losses = mxnet.CTCLoss(np.zeros((2, 2, 3)), [[1.0, 1, 0], [1, 2, 0]])
     np.testing.assert_allclose(losses, [np.inf, np.log(9)])
@@ -145,6 +167,9 @@ def rnn(**options):
         (lambda: rnn(state_size=3), ValueError, r"shape \(56,\), but must be \(96,\)"),
         (lambda: rnn(num_layers=None), TypeError, "num_layers must be an integer"),
         (lambda: rnn(mode="LSTM"), ValueError, "mode must be one of"),
+        (lambda: rnn(state_outputs="False"), TypeError, "state_outputs must be True or False"),
+        (lambda: mxnet.dot([1], [1], "False"), TypeError, "transpose_a must be True or False"),
+        (lambda: rnn(p="0.5"), ValueError, "p must be .* '0.5'"),
         (lambda: rnn(p=2), ValueError, r"p must be in \[0, 1\]"),
         (lambda: rnn(mode="gru", projection_size=1), ValueError, "only for mode 'lstm'"),
         (lambda: rnn(lstm_state_clip_max=1), ValueError, "both lstm_state_clip_min"),

@@ -88,6 +88,21 @@ def test_ctc_align_merges_within_a_sequence_only():
     assert paddle.ctc_align(Ragged.from_list([[0], [0]])).values.shape == (0, 1)
 
 
+def test_ctc_align_keeps_int32():
+    assert paddle.ctc_align(Ragged(np.int32([1, 1]), [0, 2])).values.dtype == np.int32
+
+
+def test_merge_takes_an_empty_side_that_lost_its_lod():
+    x, none = Ragged(np.ones((3, 2)), [0, 2], [0, 1, 3]), np.ones((0, 2))
+    assert_same_bits(paddle.merge_lod_tensor(x, none, x, [[True]]), x)
+    assert_same_bits(paddle.merge_lod_tensor(none, x, x, [[False]]), x)
+
+
+@pytest.mark.parametrize("y", [[0, 1, 3], [[0, 1, 3]], [[0], [1], [3]]])
+def test_offsets_may_be_a_row_or_a_column(y):
+    assert paddle.lod_reset(np.ones(3), y).lengths.tolist() == [1, 2]
+
+
 def test_normalised_distance_to_an_empty_label():
     pair = Ragged.from_list([[1, 2], [1]]), Ragged.from_list([[], [1, 3]])
     assert paddle.edit_distance(*pair)[0].tolist() == [[2], [0.5]]
@@ -119,6 +134,8 @@ WEIGHTS = {"param_attr": np.zeros((2, 8)), "bias_attr": np.zeros((1, 14))}
         ),
         (lambda: paddle.warpctc(X.values, X), TypeError, "without input_length, input must be"),
         (lambda: paddle.lod_reset(X), ValueError, "both None"),
+        (lambda: paddle.lod_reset(X, [2, 1]), ValueError, "lod_reset: offsets must start at 0"),
+        (lambda: paddle.lod_reset(X, [[0, 1], [1, 3]]), ValueError, r"y has shape \(2, 2\)"),
         (lambda: paddle.lod_append(X, [0, 3]), ValueError, "level 0 must cover all 1 sequences"),
         (lambda: paddle.sequence_pool(X, "mean"), ValueError, "pool_type must be one of"),
         (lambda: paddle.sequence_unpad(X.values, [1, 9, 1]), ValueError, r"length\[1\] is 9"),

@@ -16,8 +16,9 @@ TOLERANCE, FLOAT32_GRADIENT_TOLERANCE = 2e-5, 1e-4
 
 
 class Recording:
-    def __init__(self, case, use_torch):
-        self.attrs, self.use_torch = case["attrs"], use_torch
+    def __init__(self, case, device):
+        """A `device` of None stands for NumPy."""
+        self.attrs, self.device, self.use_torch = case["attrs"], device, device is not None
         with np.load(FOLDER / f"{case['family']}.npz") as file:
             self.arrays = {name: file[f"{case['case']}/{name}"] for name in case["arrays"]}
         self.arrays |= {name: np.array([0]) for name in self.attrs.get("omitted", [])}
@@ -33,6 +34,7 @@ class Recording:
             value = (_sparse_tensor if self.use_torch else _sparse_array)(**parts)
         else:
             value = torch.from_numpy(parts[""]) if self.use_torch else parts[""]
+        value = value.to(self.device) if self.use_torch else value
         if self.use_torch and f"grad_{name}" in self:
             self._leaves[name] = value.requires_grad_()
         lod = [parts[part] for part in sorted(parts) if part.startswith("lod")]
@@ -42,7 +44,8 @@ class Recording:
         return self[name] if name in self else None  # noqa: SIM401
 
     def options(self, *names):
-        return {name: self.attrs[name] for name in names}
+        """Those that were recorded. The others had the original's default, so they get ours."""
+        return {name: self.attrs[name] for name in names if name in self.attrs}
 
     def path(self, attribute="file"):
         return FOLDER / self.attrs[attribute]
@@ -52,9 +55,10 @@ class Recording:
         for name, result in results.items():
             values = result.values if isinstance(result, Ragged) else result
             assert torch.is_tensor(values) == self.use_torch, name
+            assert not self.use_torch or values.device.type == self.device, name
             self.compare(name, result, TOLERANCE)
             if self.use_torch and f"d_{name}" in self:
-                upstream = torch.from_numpy(self._use(f"d_{name}")[""])
+                upstream = torch.from_numpy(self._use(f"d_{name}")[""]).to(self.device)
                 self._losses.append((values.to_dense(masked_grad=False) * upstream).sum())
 
     def check_gradients(self):
@@ -117,7 +121,7 @@ def _parts(x):
         return {"shape": x.shape, "data": x.data, "indices": x.indices, "indptr": x.indptr}
     if not torch.is_tensor(x):
         return {"": x}
-    x = x.detach()
+    x = x.detach().cpu()
     if x.is_sparse:
         assert x.sparse_dim() == 1
         return {"shape": x.shape, "data": x._values(), "indices": x._indices()[0]}

@@ -16,9 +16,10 @@ def RNN(case):
     results = mxnet.RNN(
         *map(case.get, ("data", "parameters", "state", "state_cell", "sequence_length")),
         **case.options("mode", "state_size", "num_layers", "bidirectional", "state_outputs"),
-        **case.options("projection_size", "use_sequence_length"),
+        **case.options("projection_size", "use_sequence_length", "p", "lstm_state_clip_nan"),
+        **case.options("lstm_state_clip_min", "lstm_state_clip_max"),
     )
-    results = results if case.attrs["state_outputs"] else [results]
+    results = results if case.attrs.get("state_outputs") else [results]
     case.expect(**dict(zip(("out", *_STATES), results, strict=False)))
 
 
@@ -131,7 +132,8 @@ def lod_tensor_to_array(case):
     table = paddle.lod_rank_table(x, **case.options("level"))
     case.compare("rank_table", np.stack([table.order, table.lengths], axis=1), 0)
     steps = paddle.lod_tensor_to_array(x, table)
-    case.expect(**{f"step{t}": step for t, step in enumerate(steps)})
+    live = steps if table.lengths.any() else []  # where fluid has no step, ours has an empty one
+    case.expect(**{f"step{t}": step for t, step in enumerate(live)})
     case.expect(out=paddle.array_to_lod_tensor(steps, table))
 
 
@@ -216,7 +218,10 @@ def _run_loaded(case, arrays, lengths=None):
     count, steps, inputs = data.shape
     if case.use_torch:
         options = case.options("num_layers", "bidirectional")
-        rnn = getattr(nopad.nn, mode.upper())(inputs, case.attrs["state_size"], **options)
+        module, _, activation = mode.partition("_")
+        options |= {"nonlinearity": activation} if activation else {}
+        rnn = getattr(nopad.nn, module.upper())(inputs, case.attrs["state_size"], **options)
+        rnn.to(data.device, data.dtype)
         rnn.load_state_dict(nopad.io.rnn_state_dict(arrays))
     else:
         rnn = nopad.io.frozen_rnn(mode, arrays)

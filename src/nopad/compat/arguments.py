@@ -17,6 +17,13 @@ def truncated(op: str, name: str, value: Any) -> Array:
     return astype(array, "int64")
 
 
+def check_flags(op: str, **flags: Any) -> None:
+    """MXNet parsed text such as "False", as found in its symbol files. To Python that is true."""
+    for name, flag in flags.items():
+        if isinstance(flag, str):
+            raise TypeError(f"{op}: {name} must be True or False, but is the text {flag!r}.")
+
+
 def as_lengths(op: str, name: str, value: Any, count: int, longest: int) -> HostArray:
     """Check `count` lengths, given as a vector or a column."""
     lengths = without_column(to_host(truncated(op, name, value)))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from nopad.compat.arguments import truncated, unpadded
+from nopad.compat.arguments import check_flags, truncated, unpadded
 from nopad.ops import ctc
 from nopad.tensors.arrays import Array, to_host
 from nopad.tensors.checks import as_array, check_choice, check_shape
@@ -18,6 +18,7 @@ def CTCLoss(
     use_data_lengths: bool = False,
     use_label_lengths: bool = False,
     blank_label: str = "first",
+    *,
     name: str | None = None,
 ) -> Array:
     """The `(N,)` losses of `(T, N, C)` logits for `(N, S)` labels; inf where a label cannot fit.
@@ -27,6 +28,9 @@ def CTCLoss(
     """
     op = "CTCLoss"
     check_choice(op, "blank_label", blank_label, ("first", "last"))
+    check_flags(op, use_data_lengths=use_data_lengths, use_label_lengths=use_label_lengths)
+    if use_label_lengths and label_lengths is None and not use_data_lengths:
+        data_lengths, label_lengths = None, data_lengths  # MXNet counts only the inputs in use
     for which, lengths, used in [
         ("data_lengths", data_lengths, use_data_lengths),
         ("label_lengths", label_lengths, use_label_lengths),

@@ -1,9 +1,10 @@
 """MXNet's fused recurrent operator: time-major, padded, with all weights in one vector."""
 
 import math
+import numbers
 from typing import Any
 
-from nopad.compat.arguments import needs_gradient, unpadded
+from nopad.compat.arguments import check_flags, needs_gradient, unpadded
 from nopad.ops.rnn.api import recur
 from nopad.ops.rnn.options import GATES
 from nopad.ops.sequence.items import split_rows
@@ -30,6 +31,7 @@ def RNN(
     lstm_state_clip_max: float | None = None,
     lstm_state_clip_nan: bool = False,
     use_sequence_length: bool = False,
+    *,
     name: str | None = None,
 ) -> Array | list[Array]:
     """Run `num_layers` layers over `(T, N, I)` data. `state_size` and `mode` are required too.
@@ -47,8 +49,17 @@ def RNN(
         `(T, N, directions * width)`; with `state_outputs`, a list of that and the final states.
     """
     check_choice(_OP, "mode", mode, GATES)
-    if not 0 <= p <= 1:
-        raise ValueError(f"{_OP}: p must be in [0, 1], but is {p}.")
+    check_flags(
+        _OP,
+        bidirectional=bidirectional,
+        state_outputs=state_outputs,
+        lstm_state_clip_nan=lstm_state_clip_nan,
+        use_sequence_length=use_sequence_length,
+    )
+    if not isinstance(p, numbers.Real) or not 0 <= p <= 1:
+        raise ValueError(f"{_OP}: p must be in [0, 1], but is {p!r}.")
+    if use_sequence_length and sequence_length is None and mode != "lstm":
+        state_cell, sequence_length = None, state_cell  # MXNet counts only the inputs in use
     if bool(use_sequence_length) != (sequence_length is not None):
         raise ValueError(
             f"{_OP}: pass both sequence_length and use_sequence_length=True, or neither."

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nopad.compat.arguments import needs_gradient, truncated
+from nopad.compat.arguments import check_flags, needs_gradient, truncated
 from nopad.ops.dot import dot as multiply, to_format
 from nopad.tensors.arrays import Array, is_torch, like, to_host
 from nopad.tensors.checks import as_array, check_choice, check_shape, first_outside
@@ -21,8 +21,8 @@ def dot(
     transpose_a: bool = False,
     transpose_b: bool = False,
     forward_stype: str | None = None,
-    name: str | None = None,
     *,
+    name: str | None = None,
     sparse_grad: bool = False,
 ) -> Any:
     """As `nopad.dot`, with MXNet's default storage and its N-d dense products.
@@ -30,9 +30,10 @@ def dot(
     By default, dense x CSR is CSR, and CSR transposed x dense or row-sparse is row-sparse.
     `sparse_grad` stands for `rhs.attach_grad(stype="row_sparse")`.
     """
+    check_flags("dot", transpose_a=transpose_a, transpose_b=transpose_b, sparse_grad=sparse_grad)
     if forward_stype is not None:
         check_choice("dot", "forward_stype", forward_stype, _FORMATS)
-    stypes = _stype(lhs), _stype(rhs)
+    stypes = storage_of(lhs), storage_of(rhs)
     if stypes == ("default", "default") and not sparse_grad:
         product = _dense_dot(lhs, rhs, transpose_a, transpose_b)
         return cast_storage(product, forward_stype) if forward_stype else product
@@ -47,7 +48,7 @@ def dot(
     result = multiply(lhs, rhs, out_format=_FORMATS[stype], **options)
     # nopad differentiates stored entries alone. MXNet also differentiates the rows that an
     # operand lacks and the zeros that a result drops, for which it too computes densely.
-    lacks_rows = [_stype(x) == "row_sparse" and needs_gradient(x) for x in (lhs, rhs)]
+    lacks_rows = [storage_of(x) == "row_sparse" and needs_gradient(x) for x in (lhs, rhs)]
     drops_zeros = stype != "default" and (stype != usual or transpose_b)
     if not (any(lacks_rows) or (drops_zeros and needs_gradient(lhs, rhs))):
         return result
@@ -58,23 +59,23 @@ def dot(
     return StoredAs.apply(multiply(*whole, out_format="dense", **options), result.detach())
 
 
-def cast_storage(data: Any, stype: str, name: str | None = None) -> Any:
+def cast_storage(data: Any, stype: str, *, name: str | None = None) -> Any:
     """Convert to another storage type, as `nopad.to_format` does."""
     check_choice("cast_storage", "stype", stype, _FORMATS)
     result = to_format(data, _FORMATS[stype])
-    if not needs_gradient(data) or _stype(data) == stype:
+    if not needs_gradient(data) or storage_of(data) == stype:
         return result
     from nopad.compat.autograd import StoredAs
 
     return StoredAs.apply(data.to_dense(masked_grad=False), result.detach())
 
 
-def retain(data: Any, indices: Any, name: str | None = None) -> Any:
+def retain(data: Any, indices: Any, *, name: str | None = None) -> Any:
     """Store exactly the rows `indices` of row-sparse `data`, or nothing if it stores nothing."""
     op = "retain"
-    if _stype(data) != "row_sparse":
+    if storage_of(data) != "row_sparse":
         raise TypeError(
-            f"{op}: data must be row-sparse, but its storage is {_stype(data)!r}. "
+            f"{op}: data must be row-sparse, but its storage is {storage_of(data)!r}. "
             "Call cast_storage(data, 'row_sparse')."
         )
     rows = to_host(truncated(op, "indices", indices))
@@ -92,7 +93,7 @@ def retain(data: Any, indices: Any, name: str | None = None) -> Any:
     return Retain.apply(data, like(np.unique(rows), data))
 
 
-def _stype(value: Any) -> str:
+def storage_of(value: Any) -> str:
     if not is_sparse(value):
         return "default"
     is_hybrid = is_torch(value) and value.is_sparse and value.sparse_dim() == 1

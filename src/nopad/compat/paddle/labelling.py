@@ -12,7 +12,7 @@ from nopad.compat.arguments import needs_gradient, unpadded, without_column
 from nopad.compat.paddle.parameters import as_parameter
 from nopad.ops import crf, ctc
 from nopad.tensors import offsets
-from nopad.tensors.arrays import Array, HostArray, astype, like, to_host
+from nopad.tensors.arrays import Array, HostArray, astype, dtype_name, like, to_host
 from nopad.tensors.checks import as_array, as_int, as_integers, check_shape
 from nopad.tensors.ragged import Ragged, check_ragged, trusted
 
@@ -68,7 +68,7 @@ def warpctc(
     if norm_by_times and needs_gradient(losses):
         from nopad.compat.autograd import ScaleGradient
 
-        losses = ScaleGradient.apply(losses, 1 / logits.lengths.clamp(min=1).to(losses))
+        losses = ScaleGradient.apply(losses, (1 / logits.lengths.clamp(min=1).double()).to(losses))
     return losses[:, None]
 
 
@@ -102,7 +102,11 @@ def ctc_align(
     if merge_repeated:
         _, steps = offsets.padded_positions(to_host(tokens.offsets))
         keep &= (steps == 0) | (values != np.roll(values, 1))
-    return _in_form_of(input, _filtered(tokens, keep), padding_value)
+    kept = _filtered(tokens, keep)
+    given = input.values if isinstance(input, Ragged) else as_array(op, "input", input)
+    if dtype_name(given) == "int32":  # fluid's other token type, which it keeps
+        kept = kept.with_values(astype(kept.values, "int32"))
+    return _in_form_of(input, kept, padding_value)
 
 
 def edit_distance(

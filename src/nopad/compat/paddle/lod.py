@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from nopad.compat.arguments import without_column
 from nopad.ops import sequence
 from nopad.ops.sequence.items import as_batch, as_level
 from nopad.ops.sequence.steps import RankTable, check_table
-from nopad.tensors.arrays import Array, to_host
-from nopad.tensors.checks import as_array, as_integers
-from nopad.tensors.ragged import Ragged
+from nopad.tensors.arrays import Array, is_traced, to_host
+from nopad.tensors.checks import as_array, as_integers, check_shape
+from nopad.tensors.ragged import Ragged, check_lod
 
 
 def lod_reset(x: Array | Ragged, y: Any = None, target_lod: Sequence[int] | None = None) -> Ragged:
@@ -18,14 +20,14 @@ def lod_reset(x: Array | Ragged, y: Any = None, target_lod: Sequence[int] | None
     if y is None and target_lod is None:
         raise ValueError(f"{op}: y and target_lod are both None. Pass the new offsets as one.")
     lod = _levels(op, "target_lod", target_lod) if y is None else _levels(op, "y", y)
-    return Ragged(as_batch(op, "x", x).values, *lod)
+    return _checked(op, as_batch(op, "x", x).values, lod)
 
 
 def lod_append(x: Array | Ragged, level: Any) -> Ragged:
     """Add the offsets `level` as a new last level. Its sequences are what the old last counts."""
     op = "lod_append"
     values, lod = as_batch(op, "x", x)
-    return Ragged(values, *lod, *_levels(op, "level", level))
+    return _checked(op, values, [*lod, *_levels(op, "level", level)])
 
 
 def split_lod_tensor(
@@ -43,6 +45,7 @@ def merge_lod_tensor(
     op = "merge_lod_tensor"
     lod, mask = as_batch(op, "x", x).lod, without_column(as_array(op, "mask", mask))
     outer = lod[: as_level(op, level, "x", len(lod))]
+    in_true, in_false = _with_levels_of(in_false, in_true), _with_levels_of(in_true, in_false)
     return sequence.sequence_merge(in_true, in_false, mask, outer=outer)
 
 
@@ -80,4 +83,20 @@ def reorder_lod_tensor_by_rank(x: Array | Ragged, rank_table: RankTable) -> Arra
 def _levels(op: str, name: str, value: Any) -> Sequence[Array]:
     if isinstance(value, Ragged):
         return value.lod
-    return [as_integers(op, name, value).reshape(-1)]
+    offsets = without_column(as_integers(op, name, value))
+    offsets = offsets[0] if offsets.ndim == 2 and offsets.shape[0] == 1 else offsets
+    check_shape(op, name, offsets, "sequences + 1")
+    return [offsets]
+
+
+def _checked(op: str, values: Array, lod: Sequence[Array]) -> Ragged:
+    if not is_traced(values):
+        check_lod(op, [to_host(level) for level in lod], values.shape[0])
+    return Ragged(values, *lod)
+
+
+def _with_levels_of(other: Any, side: Any) -> Any:
+    """Give back the LoD that fluid drops from the empty side of a split."""
+    if isinstance(other, Ragged) and not isinstance(side, Ragged) and np.shape(side)[:1] == (0,):
+        return Ragged(side, *[[0]] * len(other.lod))
+    return side
