@@ -60,12 +60,21 @@ def test_stacked_fields_are_dense():
             (),
             r"sample\['a'\] .* item 1 has shape",
         ),
+        ([{"a": ([1],)}], ["b"], r"stack names \['b'\], but .* \['a', 0\]"),
+        ([{"id": 1}, {"id": 2**63}], (), "fit neither int64"),
+        ([[2**70]], (), "fit neither int64"),
         ([([1],), ([1, 2],)], [0], r"\(2,\) in sample 1"),
     ],
 )
 def test_samples_that_disagree_are_refused(samples, stack, message):
     with pytest.raises(ValueError, match=message):
         collate(samples, stack=stack)
+
+
+@pytest.mark.parametrize("stack", [(), ["a"]])
+def test_a_missing_value_among_numbers_is_refused(stack):
+    with pytest.raises(TypeError, match=r"sample\['a'\].*NoneType"):
+        collate([{"a": [1]}, {"a": None}], stack=stack)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -22,7 +22,8 @@ def collate(samples: Iterable[Any], *, stack: Collection[Hashable] = ()) -> Any:
     Args:
         samples: What the data set returned, one item per sample.
         stack: The fields of fixed size, to be stacked into a dense tensor: dict keys, names in a
-            named tuple, or positions in a plain one. Bind it with `functools.partial`.
+            named tuple, or positions in a plain one, at any depth. Bind it with
+            `functools.partial`.
 
     Example:
         >>> collate([([4, 5], 1), ([6], 0)])
@@ -33,6 +34,9 @@ def collate(samples: Iterable[Any], *, stack: Collection[Hashable] = ()) -> Any:
         raise ValueError("collate: samples is empty, so the fields of the batch are unknown.")
     if isinstance(stack, str):
         raise TypeError(f"collate: stack must be a list of fields, such as [{stack!r}].")
+    fields = _fields(samples[0])
+    if unknown := [key for key in stack if key not in fields]:
+        raise ValueError(f"collate: stack names {unknown}, but a sample has the fields {fields}.")
     return _collate("sample", samples, stack)
 
 
@@ -62,6 +66,13 @@ def _keys(item: Any) -> list[Any] | None:
     return list(item) if isinstance(item, Mapping) else None
 
 
+def _fields(item: Any) -> list[Any]:
+    """The keys at every depth."""
+    keys = _keys(item) or []
+    children = item.values() if isinstance(item, Mapping) else item if keys else ()
+    return keys + [key for child in children for key in _fields(child)]
+
+
 def _join(field: str, items: list[Any]) -> Any:
     lod, inner = [], items
     while inner and all(isinstance(item, list) for item in inner):
@@ -69,7 +80,7 @@ def _join(field: str, items: list[Any]) -> Any:
         inner = list(chain.from_iterable(inner))
     # Tokens are many and their types few, so each type is judged once.
     if all(issubclass(kind, Number | np.bool_) for kind in set(map(type, inner))):
-        values = _from_numbers(inner)
+        values = _from_numbers(field, inner)
     elif not any(map(_is_numeric, inner)):
         return items
     elif all(getattr(item, "ndim", None) == 0 for item in inner):
@@ -84,17 +95,28 @@ def _join(field: str, items: list[Any]) -> Any:
 
 
 def _is_numeric(item: Any) -> bool:
+    if isinstance(item, list):
+        return any(map(_is_numeric, item))
     if isinstance(item, np.ndarray):
         return item.dtype.kind in "biufc"
     return isinstance(item, Number | Ragged) or is_torch(item)
 
 
-def _from_numbers(numbers: list[Any]) -> Array:
+def _from_numbers(field: str, numbers: list[Any]) -> Array:
     import torch
 
     if not numbers:  # lists that are all empty have no dtype, and most often stand for token ids
         return torch.empty(0, dtype=torch.int64)
-    values = torch.from_numpy(np.array(numbers))  # several times faster than torch.tensor
+    array = np.array(numbers)  # several times faster than torch.tensor
+    # Given an int beyond int64, NumPy picks another dtype, and may round all the others.
+    if array.dtype == object or (
+        array.dtype != np.int64 and all(type(number) is int for number in numbers)
+    ):
+        raise ValueError(
+            f"collate: {field} holds numbers that fit neither int64 nor a float, such as "
+            f"{max(numbers, key=abs)!r}. Pass NumPy values of the dtype that you want."
+        )
+    values = torch.from_numpy(array)
     is_python_float = values.dtype == torch.float64 and not isinstance(numbers[0], np.generic)
     return values.to(torch.get_default_dtype()) if is_python_float else values
 
@@ -102,6 +124,12 @@ def _from_numbers(numbers: list[Any]) -> Array:
 def _stack(field: str, items: list[Any]) -> Array:
     import torch
 
+    for i, item in enumerate(items):
+        if not isinstance(item, list | tuple) and not _is_numeric(item):
+            raise TypeError(
+                f"collate: {field} is {type(item).__name__} in sample {i}, but only numbers can "
+                "be stacked. Leave it out of stack."
+            )
     tensors = [to_torch(x) if isinstance(x, np.ndarray) else torch.as_tensor(x) for x in items]
     for i, tensor in enumerate(tensors):
         if tensor.shape != tensors[0].shape:
