@@ -39,6 +39,7 @@ def test_types_may_hold_hyphens_or_be_missing():
         (["O"], "IOB1", ValueError, "scheme must be one of"),
         ("BIO", "BIO", TypeError, "Pass a list"),
         ({"O", "B"}, "BIO", TypeError, "in order"),
+        ({"B": 1, "O": 0}, "BIO", TypeError, "in order of tag, but is a dict"),
         ([0], "BIO", TypeError, "must be a string"),
     ],
 )

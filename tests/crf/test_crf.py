@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from nopad import Ragged, crf_constraints, crf_decode, crf_loss, crf_marginals, crf_nbest
-from nopad.ops.crf import autograd, cpu
+from nopad.cpu.threads import Team
+from nopad.ops.crf import autograd, cpu, sweep
 from tests.crf import reference
 from tests.crf.entries import bad_search, sample_loss, sample_scores
 from tests.table import LENGTHS, as_numpy, as_torch, assert_close, assert_same_bits, gradients
@@ -165,6 +166,44 @@ def test_companions_do_not_matter(rng, use_threads):
         [paths] = crf_nbest(alone, *parameters, n_best=4)
         assert_same_bits(paths, ranked[i])
         assert [path.score for path in paths] == [path.score for path in ranked[i]]
+
+
+@pytest.mark.parametrize("nanoseconds", [1, 400])
+def test_windows_bound_each_launch_and_change_no_bit(nanoseconds, rng, use_threads, monkeypatch):
+    emissions, tags, *parameters = sample_loss(rng, [1, 19, 0, 30, 4, 12], 20)
+    parameters[0][:10, 10:] = -math.inf
+    emissions[1][9:, 10:] -= 400  # it falls back to log space midway
+    assert in_logs(emissions, *parameters).tolist() == [False, True, False, False, False, False]
+    tags.values[:] %= 10
+    args = as_torch((emissions, tags, *parameters), "float64")
+
+    def everything():
+        results = crf_loss(*args, unknown_tag=3), crf_marginals(args[0], *args[2:])
+        ranked = [path for paths in crf_nbest(emissions, *parameters, n_best=25) for path in paths]
+        paths, scores = zip(*ranked, strict=True)
+        best = crf_decode(emissions, *parameters)
+        return results, gradients(results, args), best, np.concatenate(paths), np.array(scores)
+
+    expected, steps, run = everything(), [], Team.run
+
+    def recording(team, kernel, tasks, first, *rest):
+        if isinstance(first, sweep.Window):
+            steps.append(first.high - first.low)
+        run(team, kernel, tasks, first, *rest)
+
+    use_threads(3)
+    monkeypatch.setattr(sweep, "_WINDOW_NANOSECONDS", nanoseconds)
+    monkeypatch.setattr(Team, "run", recording)
+    assert_same_bits(everything(), expected)
+    assert max(steps) <= 1 + nanoseconds // 50
+
+
+def test_tags_that_change_before_the_backward_pass_are_checked_again():
+    tags, scores = np.zeros(3, np.int64), torch.zeros(3, 2, requires_grad=True)
+    loss = crf_loss(Ragged.from_lengths(scores, [3]), one(tags), np.zeros((2, 2)))
+    tags[1] = 10**12  # torch cannot see a write to a NumPy buffer
+    with pytest.raises(IndexError, match="step 1 of sequence 0"):
+        loss.backward()
 
 
 @pytest.mark.parametrize("unknown_tag", [None, -1])

@@ -136,6 +136,6 @@ def spread_best(chain: Chain, vector: HostArray, out: HostArray) -> None:
         _max_plus(vector, chain.moves, out, chain.size, len(out), column)
 
 
-def sweep_nanoseconds(chain: Chain, rows: int) -> float:
-    """About how long one core takes for one recursion over `rows` rows."""
-    return rows * (50 + chain.moves.size / 12)
+def step_nanoseconds(chain: Chain, *, in_logs: bool = False) -> float:
+    """About how long one core takes for one row of a recursion."""
+    return 50 + chain.moves.size / (1 if in_logs else 12)

@@ -1,6 +1,6 @@
 """The moves that a scheme of entity tags allows."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -47,7 +47,10 @@ def crf_constraints(tag_names: Iterable[str], *, scheme: str = "BIO") -> Constra
         array([  0.,   0., -inf], dtype=float32)
     """
     check_choice("crf_constraints", "scheme", scheme, _SCHEMES)
-    if isinstance(tag_names, str | set | frozenset) or not isinstance(tag_names, Iterable):
+    # A mapping from name to tag would be read in the order of its keys, whatever its tags.
+    if isinstance(tag_names, str | set | frozenset | Mapping) or not isinstance(
+        tag_names, Iterable
+    ):
         raise TypeError(
             f"crf_constraints: tag_names must list the names in order of tag, but is a "
             f"{type(tag_names).__name__}. Pass a list."

@@ -70,6 +70,7 @@ def loss_backward(
 
     flow = expect(lattice_at(tables, in_logs, 0), amounts)
     if len(tables) == 1:
+        check_tags(tags, offsets, chain.size, None)  # the caller's array may have changed since
         _discount_gold(offsets, tags, amounts, flow, counts)
     else:
         flow += expect(lattice_at(tables, in_logs, 1), -amounts)

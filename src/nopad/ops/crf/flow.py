@@ -16,8 +16,9 @@ from nopad.cpu.simd import Vector, fma, lanes, load, splat, store, where
 from nopad.cpu.threads import Team
 from nopad.cpu.tracing import Variable, loop, traced
 from nopad.cpu.vecmath import exp_nonpositive
-from nopad.ops.crf.chain import LINE, SUMS_IN_FLIGHT, Chain, spread, sweep_nanoseconds
+from nopad.ops.crf.chain import LINE, SUMS_IN_FLIGHT, Chain, spread, step_nanoseconds
 from nopad.ops.crf.lattice import Lattice
+from nopad.ops.crf.sweep import Sweep, Window, rows_in
 from nopad.tensors.arrays import HostArray
 
 _ROWS_PER_PASS = 64  # their ratios stay in the cache while every tile of counts passes over them
@@ -32,10 +33,9 @@ def flow_back(
     the flow itself. A sequence's first row has none.
     """
     ratios = memory.empty(flow.shape, np.float64)
-    team = Team(sweep_nanoseconds(chain, len(flow)))
-    scratch = memory.empty((team.size, flow.shape[1] + LINE), np.float64)
-    tasks = team.task_count(len(amounts))
-    team.run(_flow_back, tasks, chain.reversed(), lattice, offsets, amounts, flow, ratios, scratch)
+    sweep = Sweep(offsets, _row_nanoseconds(chain, lattice))
+    scratch = memory.empty((sweep.workers, flow.shape[1] + LINE), np.float64)
+    sweep.run(_flow_back, chain.reversed(), lattice, offsets, amounts, flow, ratios, scratch)
     return ratios
 
 
@@ -48,7 +48,7 @@ def count_moves(
     counts: HostArray,
 ) -> None:
     """Add the flow through each move to `counts`, times its source's entry in `factors`, if any."""
-    team = Team(sweep_nanoseconds(chain, len(ratios)) / 2)
+    team = Team(len(ratios) * _row_nanoseconds(chain, lattice) / 2)
     tasks = team.task_count(len(counts) // LINE)
     team.run(_count_moves, tasks, chain, lattice, offsets, ratios, factors, counts)
 
@@ -58,11 +58,14 @@ def expect_earlier(
 ) -> HostArray:
     """For each row and tag, the expected sum of `rewards` at the earlier tags of a path there."""
     earlier = memory.zeros(rewards.shape, np.float64)
-    team = Team(sweep_nanoseconds(chain, len(rewards)))
-    scratch = memory.empty((team.size, rewards.shape[1] + LINE), np.float64)
-    tasks = team.task_count(len(offsets) - 1)
-    team.run(_expect_earlier, tasks, chain, lattice, offsets, rewards, earlier, scratch)
+    sweep = Sweep(offsets, _row_nanoseconds(chain, lattice))
+    scratch = memory.empty((sweep.workers, rewards.shape[1] + LINE), np.float64)
+    sweep.run(_expect_earlier, chain, lattice, offsets, rewards, earlier, scratch)
     return earlier
+
+
+def _row_nanoseconds(chain: Chain, lattice: Lattice) -> float:
+    return step_nanoseconds(chain, in_logs=bool(np.count_nonzero(lattice.in_logs)))
 
 
 @inline
@@ -84,6 +87,7 @@ def _through_move(
 @kernel
 def _flow_back(
     task: Task,
+    window: Window,
     reverse: Chain,
     lattice: Lattice,
     offsets: HostArray,
@@ -96,11 +100,12 @@ def _flow_back(
     pulled = scratch[task.worker, :width]
     first_sequence, last_sequence = sequence_span(task, offsets)
     for sequence in range(first_sequence, last_sequence):
-        first, last = offsets[sequence], offsets[sequence + 1]
-        if last > first and amounts[sequence] != 0:  # the shares may be NaN if there is no path
+        first, low, high, last = rows_in(window, offsets, sequence)
+        if low == first < last and amounts[sequence] != 0:  # with no path, the shares may be NaN
             for at in range((last - 1) * width, last * width, step):
                 store(flow, at, fma(amounts[sequence], load(lattice.shares, at), load(flow, at)))
-        for row in range(last - 1, first, -1):
+        for mirrored in range(max(low, first + 1), high):
+            row = first + last - mirrored
             if lattice.in_logs[sequence]:
                 _pull_in_logs(reverse, lattice, row, flow, ratios)
                 continue
@@ -193,6 +198,7 @@ def _count_moves(
 @kernel
 def _expect_earlier(
     task: Task,
+    window: Window,
     chain: Chain,
     lattice: Lattice,
     offsets: HostArray,
@@ -205,7 +211,8 @@ def _expect_earlier(
     first_sequence, last_sequence = sequence_span(task, offsets)
     for sequence in range(first_sequence, last_sequence):
         in_logs = lattice.in_logs[sequence]
-        for row in range(offsets[sequence] + 1, offsets[sequence + 1]):
+        first, low, high, _ = rows_in(window, offsets, sequence)
+        for row in range(max(low, first + 1), high):
             for tag in range(0, width, step):
                 at = (row - 1) * width + tag
                 so_far = load(earlier, at) + load(rewards, at)

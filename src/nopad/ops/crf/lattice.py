@@ -19,7 +19,6 @@ from nopad.cpu import memory
 from nopad.cpu.jit import inline, subroutine
 from nopad.cpu.launch import Task, kernel, sequence_span
 from nopad.cpu.simd import any_lane, lanes, load, maximum, splat, store, sum_lanes, where
-from nopad.cpu.threads import Team
 from nopad.cpu.vecmath import exp_nonpositive, log
 from nopad.ops.crf.chain import (
     TINY,
@@ -27,9 +26,10 @@ from nopad.ops.crf.chain import (
     add_emissions,
     spread,
     spread_best,
-    sweep_nanoseconds,
+    step_nanoseconds,
     weigh,
 )
+from nopad.ops.crf.sweep import Rows, Sweep, Window, rows_in
 from nopad.tensors.arrays import HostArray
 
 FLOOR = 2.0**-220  # TINY / FLOOR**2 is 2**-60
@@ -62,14 +62,19 @@ def lattice_at(tables: HostArray, in_logs: HostArray, index: int) -> Lattice:
 def sum_paths(chain: Chain, emissions: HostArray, offsets: HostArray, out: Lattice) -> HostArray:
     """Fill the lattice, and return each sequence's log Z: the log-sum-exp of its paths' scores."""
     log_z = np.zeros(len(offsets) - 1)
-    team = Team(sweep_nanoseconds(chain, len(emissions)))
-    team.run(_sum_paths, team.task_count(len(log_z)), chain, emissions, offsets, out, log_z)
+    args = chain, emissions, offsets, out, log_z
+    Sweep(offsets, step_nanoseconds(chain)).run(_sum_paths, False, *args)
+    if np.count_nonzero(np.isnan(log_z, out=out.in_logs)):
+        log_z[out.in_logs] = 0
+        Sweep(offsets, step_nanoseconds(chain, in_logs=True)).run(_sum_paths, True, *args)
     return log_z
 
 
 @kernel
 def _sum_paths(
     task: Task,
+    window: Window,
+    in_logs: bool,
     chain: Chain,
     emissions: HostArray,
     offsets: HostArray,
@@ -78,20 +83,20 @@ def _sum_paths(
 ) -> None:
     first_sequence, last_sequence = sequence_span(task, offsets)
     for sequence in range(first_sequence, last_sequence):
-        first, last = offsets[sequence], offsets[sequence + 1]
-        log_z[sequence] = _sum_scaled(chain, emissions, first, last, lattice)
-        if math.isnan(log_z[sequence]):
-            lattice.in_logs[sequence] = True
-            log_z[sequence] = _sum_in_logs(chain, emissions, first, last, lattice)
+        rows, so_far = rows_in(window, offsets, sequence), log_z[sequence]
+        if not in_logs and not math.isnan(so_far):
+            log_z[sequence] = _sum_scaled(chain, emissions, rows, lattice, so_far)
+        elif lattice.in_logs[sequence] and rows.low < rows.high:
+            log_z[sequence] = _sum_in_logs(chain, emissions, rows, lattice, so_far)
 
 
 @inline
 def _sum_scaled(
-    chain: Chain, emissions: HostArray, first: int, last: int, lattice: Lattice
+    chain: Chain, emissions: HostArray, rows: Rows, lattice: Lattice, log_z: float
 ) -> float:
-    """Return log Z, or NaN if scaled probabilities cannot vouch for it."""
-    log_z = 0.0
-    for row in range(first, last):
+    """Return `log_z` after these rows, or NaN if scaled probabilities cannot vouch for it."""
+    first, low, high, last = rows
+    for row in range(low, high):
         shares, arriving = lattice.shares[row], lattice.arriving[row]
         if row == first:
             for tag in range(0, len(shares), lanes(shares)):
@@ -120,10 +125,10 @@ def _sum_scaled(
 
 @subroutine
 def _sum_in_logs(
-    chain: Chain, emissions: HostArray, first: int, last: int, lattice: Lattice
+    chain: Chain, emissions: HostArray, rows: Rows, lattice: Lattice, log_z: float
 ) -> float:
-    log_z = 0.0
-    for row in range(first, last):
+    first, low, high, last = rows
+    for row in range(low, high):
         shares, arriving = lattice.shares[row], lattice.arriving[row]
         if row > first:
             _spread_logs(chain, lattice.shares[row - 1], arriving)
@@ -133,6 +138,8 @@ def _sum_in_logs(
             log_z += peak
             for tag in range(0, len(shares), lanes(shares)):
                 store(shares, tag, load(shares, tag) - peak)
+    if high < last:
+        return log_z
     shares, total = lattice.shares[last - 1], 0.0
     for tag in range(len(shares)):
         shares[tag] = math.exp(shares[tag])

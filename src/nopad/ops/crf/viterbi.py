@@ -14,8 +14,10 @@ from nopad.cpu.jit import inline, subroutine
 from nopad.cpu.launch import Task, kernel, sequence_span
 from nopad.cpu.simd import any_lane, first_lane, lanes, load, max_lanes, maximum, splat
 from nopad.cpu.threads import Team
-from nopad.ops.crf.chain import Chain, add_emissions, spread_best, sweep_nanoseconds
+from nopad.ops.crf.chain import Chain, add_emissions, spread_best, step_nanoseconds
+from nopad.ops.crf.sweep import Rows, Sweep, Window, rows_in, windows
 from nopad.tensors.arrays import HostArray
+from nopad.tensors.offsets import to_lengths
 
 
 class Ranking(NamedTuple):
@@ -37,32 +39,38 @@ def best_paths(
     chain: Chain, emissions: HostArray, offsets: HostArray
 ) -> tuple[HostArray, HostArray]:
     """Return every row's tag, and every sequence's score."""
-    rows, sequences = len(emissions), len(offsets) - 1
-    tags, scores = memory.empty(rows, np.int64), np.zeros(sequences)
-    table = memory.empty((rows, len(chain.start)), np.float64)
-    team = Team(sweep_nanoseconds(chain, rows))
+    tags, scores = memory.empty(len(emissions), np.int64), np.zeros(len(offsets) - 1)
+    table = memory.empty((len(emissions), len(chain.start)), np.float64)
     args = chain, chain.reversed().moves, emissions, offsets, table, tags, scores
-    team.run(_best_paths, team.task_count(sequences), *args)
+    Sweep(offsets, step_nanoseconds(chain)).run(_best_paths, False, *args)
     return tags, scores
 
 
 def rank_paths(chain: Chain, emissions: HostArray, offsets: HostArray, count: int) -> Ranking:
-    rows, shape = len(emissions), (len(offsets) - 1, count)
+    rows, lengths, shape = len(emissions), to_lengths(offsets), (len(offsets) - 1, count)
     ranking = Ranking(
         memory.empty((count, rows), np.int64),
         *(memory.empty(shape, dtype) for dtype in (np.float64, np.int64, np.int64, np.float64)),
     )
-    ranking.scores.fill(-math.inf)
     table = memory.empty((rows, len(chain.start)), np.float64)
-    team = Team(sweep_nanoseconds(chain, rows) + count * (3 * emissions.size + math.prod(shape)))
-    args = chain, chain.reversed().moves, emissions, offsets, table, ranking
-    team.run(_rank_paths, team.task_count(shape[0]), *args)
+    moves_into, top_scores = chain.reversed().moves, np.zeros(len(lengths))
+    args = chain, moves_into, emissions, offsets, table, ranking.tags[0], top_scores
+    Sweep(offsets, step_nanoseconds(chain)).run(_best_paths, True, *args)
+
+    ranking.scores.fill(-math.inf)
+    ranking.scores[:, 0], ranking.free_steps[:, 0] = top_scores, lengths
+    for ranks in windows(count - 1, 3 * table.shape[1] * int(lengths.max(initial=0)) + count):
+        team = Team((ranks.high - ranks.low) * (3 * emissions.size + math.prod(shape)))
+        tasks = team.task_count(len(lengths))
+        team.run(_rank_paths, tasks, ranks, chain, moves_into, offsets, table, ranking)
     return ranking
 
 
 @kernel
 def _best_paths(
     task: Task,
+    window: Window,
+    keep_table: bool,
     chain: Chain,
     moves_into: HostArray,
     emissions: HostArray,
@@ -72,10 +80,13 @@ def _best_paths(
     scores: HostArray,
 ) -> None:
     first_sequence, last_sequence = sequence_span(task, offsets)
-    best = table[offsets[first_sequence] :]  # all sequences of a task reuse these cached rows
+    reuses_rows = window.is_only and not keep_table  # they then stay in the cache
     for sequence in range(first_sequence, last_sequence):
-        first, last = offsets[sequence], offsets[sequence + 1]
-        scores[sequence] = _viterbi(chain, moves_into, emissions, first, best, tags[first:last])
+        rows = rows_in(window, offsets, sequence)
+        if rows.low < rows.high:
+            best = table[offsets[first_sequence if reuses_rows else sequence] :]
+            path = tags[rows.first : rows.last]
+            scores[sequence] = _viterbi(chain, moves_into, emissions, rows, best, path)
 
 
 @inline
@@ -83,24 +94,24 @@ def _viterbi(
     chain: Chain,
     moves_into: HostArray,
     emissions: HostArray,
-    first: int,
+    rows: Rows,
     best: HostArray,
     path: HostArray,
 ) -> float:
-    """Fill `path`, and set `best[step, tag]` to the score of the best way there."""
+    """Set `best[step, tag]` to the score of the best way there. At the last row, fill `path`."""
+    first, low, high, last = rows
     last_step, score = len(path) - 1, 0.0
-    if last_step < 0:
-        return score
-    for step in range(len(path)):
+    for step in range(low - first, high - first):
         if step:
             spread_best(chain, best[step - 1], best[step])
         base = best[step] if step else chain.start
         score = add_emissions(chain, emissions, first + step, step == last_step, base, best[step])
-    path[last_step] = 0
-    for tag in range(chain.size - 1, -1, -1):
-        if best[last_step, tag] == score:
-            path[last_step] = tag
-    _trace_back(chain.size, moves_into, best, last_step, path)
+    if high == last:
+        path[last_step] = 0
+        for tag in range(chain.size - 1, -1, -1):
+            if best[last_step, tag] == score:
+                path[last_step] = tag
+        _trace_back(chain.size, moves_into, best, last_step, path)
     return score
 
 
@@ -126,23 +137,23 @@ def _trace_back(
 @kernel
 def _rank_paths(
     task: Task,
+    ranks: Window,
     chain: Chain,
     moves_into: HostArray,
-    emissions: HostArray,
     offsets: HostArray,
     table: HostArray,
     ranking: Ranking,
 ) -> None:
+    # Each step of the window finds the path that follows that rank.
     first_sequence, last_sequence = sequence_span(task, offsets)
-    best = table[offsets[first_sequence] :]
     for sequence in range(first_sequence, last_sequence):
         first, last = offsets[sequence], offsets[sequence + 1]
         scores, free_steps = ranking.scores[sequence], ranking.free_steps[sequence]
         offers, regrets = ranking.offers[sequence], ranking.regrets[sequence]
-        path = ranking.tags[0][first:last]
-        scores[0] = _viterbi(chain, moves_into, emissions, first, best, path)
-        free_steps[0] = last - first
-        for rank in range(1, len(scores)):
+        if scores[ranks.low] == -math.inf:
+            continue
+        best, path = table[first:last], ranking.tags[ranks.low][first:last]
+        for rank in range(ranks.low + 1, ranks.high + 1):
             regrets[rank - 1], offers[rank - 1] = _next_detour(
                 chain.size, moves_into, best, path, free_steps[rank - 1], -math.inf, 0
             )

@@ -33,16 +33,26 @@ class Schedule:
         self._team = Team(float(nanoseconds.sum()))
         self._order = (-nanoseconds).argsort()  # the longest first, so that threads end together
         self._slow = int(np.count_nonzero(nanoseconds > STAGE_NANOSECONDS))
+        self._quick_groups = self._group(nanoseconds)
         self.rows = max(1, min(self._team.size, len(nanoseconds)))
 
     def run(self, kernel: Callable[..., None], stages: int, *args: Any) -> None:
         """Call `kernel(task, turn, *args)` until all have had their stages, `stages` at most."""
-        slow, quick = self._order[: self._slow], self._order[self._slow :]
+        slow = self._order[: self._slow]
         for first in range(0, len(slow), self.rows):
             group = slow[first : first + self.rows]
             for stage in range(stages):
                 self._team.run(kernel, len(group), Turn(group, stage), *args)
-        self._team.run(kernel, len(quick), Turn(quick, _EVERY_STAGE), *args)
+        for group in self._quick_groups:
+            self._team.run(kernel, len(group), Turn(group, _EVERY_STAGE), *args)
+
+    def _group(self, nanoseconds: HostArray) -> list[HostArray]:
+        """Cut the quick sequences by cost, since a team takes its tasks to be equal."""
+        quick, budget = self._order[self._slow :], 4 * self._team.size * STAGE_NANOSECONDS
+        if nanoseconds.sum() <= budget:
+            return [quick]
+        turns = np.cumsum(nanoseconds[quick]) // budget
+        return np.split(quick, np.flatnonzero(np.diff(turns)) + 1)
 
 
 @inline
