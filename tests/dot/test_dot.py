@@ -8,7 +8,7 @@ import torch
 import nopad
 from nopad import RowSparse
 from nopad.cpu import memory
-from nopad.ops.dot import cpu
+from nopad.ops.dot import cpu, fill
 from nopad.tensors import csr
 from tests.dot import reference
 from tests.dot.operands import (
@@ -214,6 +214,30 @@ def test_a_result_too_large_is_refused_before_any_work(monkeypatch):
     monkeypatch.setattr(memory, "_memory_limit", lambda: 10**7)  # the values alone would fit
     with pytest.raises(MemoryError):
         nopad.dot(np.ones((1, 1)), row, out_format="csr")
+
+
+@pytest.mark.parametrize("convert", [lambda matrix: matrix, as_tensor], ids=["scipy", "torch"])
+def test_a_huge_product_of_two_csr_is_refused_at_once(convert):
+    row = convert(scipy.sparse.csr_array(np.ones((1, 10**6))))
+    with pytest.raises(MemoryError, match="GiB"):
+        nopad.dot(row, row, transpose_a=True)
+
+
+@pytest.mark.parametrize("density", [0.03, 0.1, 0.5])
+@pytest.mark.parametrize("layouts", list(product(["csr", "csc"], repeat=2)))
+def test_two_csr_are_refused_only_if_their_product_is_too_large(density, layouts, rng, monkeypatch):
+    a, b = (
+        scipy.sparse.random_array(shape, density=density, format=layout, rng=rng)
+        for shape, layout in zip([(30, 40), (40, 50)], layouts, strict=True)
+    )
+    b = type(b)((b.data.repeat(2), b.indices.repeat(2), 2 * b.indptr), b.shape)
+    entries = np.count_nonzero(a.toarray() @ b.toarray())
+    monkeypatch.setattr(fill, "_ENTRIES_AT_ONCE", 64)
+    monkeypatch.setattr(memory, "_memory_limit", lambda: 12 * entries)
+    assert nopad.dot(a, b).nnz == entries
+    monkeypatch.setattr(memory, "_memory_limit", lambda: 12 * entries - 1)
+    with pytest.raises(MemoryError):
+        nopad.dot(a, b)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from nopad.cpu.jit import inline
 from nopad.cpu.launch import Task, kernel, sequence_span, span
 from nopad.cpu.simd import fma, lanes, load, prefetch, splat, sum_lanes
 from nopad.cpu.threads import Team
+from nopad.ops.dot.fill import check_product_fits
 from nopad.ops.dot.transpose import transpose
 from nopad.ops.take.lines import by_row
 from nopad.ops.take.row_sums import Terms, sum_rows, write_sums
@@ -85,6 +86,7 @@ def _multiply_panels(
 
 def multiply_sparse(left: Csr, right: Csr) -> Csr:
     """SciPy's product of two compressed matrices: sorted, and without the sums that are zero."""
+    check_product_fits(left, right)
     product = (to_scipy(left) @ to_scipy(right)).tocsr()
     product.sort_indices()
     return Csr(product.indptr, product.indices, product.data, (left.shape[0], right.shape[1]))
