@@ -20,6 +20,7 @@ from nopad import Ragged
 
 ENTITY_TAG = re.compile(r"O|[BIESLU]-.+|[BI]")
 CONLLU_ID = re.compile(r"\d+([-.]\d+)?", re.ASCII)
+HEADER = re.compile(r"(word|token|form|text)s? (tag|label|[ux]?pos|ner)s?", re.IGNORECASE)
 METADATA = re.compile(r"#\s*(\S+( id)? = |newdoc$|newpar$)")  # any other # may be a token
 
 
@@ -120,6 +121,13 @@ def _to_sentences(sentences: list[list[Token]]) -> list[Sentence]:
     line, word, tag = tokens[0]
     if len(tokens) > 5 and all(ENTITY_TAG.fullmatch(t.word) or t.word.isdecimal() for t in tokens):
         raise CorpusError(f"line {line} starts with {word!r}, like the rest. Put the word first.")
+    if HEADER.fullmatch(f"{word} {tag}"):
+        raise CorpusError(f"line {line} has the tag {tag!r}, so it is a header. Remove it.")
+    if len({t.tag for t in tokens}) > max(50, len({t.word for t in tokens})):
+        raise CorpusError(
+            f"from line {line} on, it has more kinds of tag than of word. Put the word first, "
+            "and the tag last."
+        )
     if all(token.tag.startswith('"') for token in tokens):
         raise CorpusError(f"line {line} has the tag {tag}. Save the file without quotes.")
     strays = [token for token in tokens if not ENTITY_TAG.fullmatch(token.tag)]
@@ -152,6 +160,13 @@ def _to_bio(tags: list[str]) -> list[str]:
 
 def marks_entities(tags: list[str]) -> bool:
     return all(ENTITY_TAG.fullmatch(tag) for tag in set(tags))
+
+
+def summary(sentences: list[Sentence]) -> str:
+    """What was read, so that a wrong column or a stray line shows before training starts."""
+    tags = Counter(tag for sentence in sentences for tag in sentence.tags)
+    listed = " ".join(sorted(tags)[:50]) + " ..." * (len(tags) > 50)
+    return f"{len(sentences):,} sentences, {tags.total():,} words, {len(tags)} tags: {listed}"
 
 
 def score(sentences: list[Sentence], predicted: list[list[str]]) -> str:

@@ -4,13 +4,23 @@ python examples/sparse_crf.py TRAIN TEST [--compare]
 """
 
 import argparse
+import sys
 import tempfile
 import time
 import warnings
 
 import numpy as np
 import torch
-from corpus import CorpusError, Sentence, Vocabulary, marks_entities, read_corpus, score, shape
+from corpus import (
+    CorpusError,
+    Sentence,
+    Vocabulary,
+    marks_entities,
+    read_corpus,
+    score,
+    shape,
+    summary,
+)
 from tqdm import trange
 
 import nopad
@@ -102,6 +112,7 @@ def main() -> None:
     except (CorpusError, ModuleNotFoundError) as error:
         parser.exit(1, f"{error}\n")
 
+    print(f"Training on {summary(train)}", file=sys.stderr)
     warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")  # torch's
     runs = {f"nopad, {args.epochs} epochs of Adagrad": lambda: run_nopad(train, test, args.epochs)}
     if args.compare:

@@ -11,6 +11,7 @@ import re
 import sys
 import tarfile
 import wave
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -139,6 +140,8 @@ def main():
     args = parser.parse_args()
     if args.picture and (args.picture.exists() or not args.picture.parent.is_dir()):
         parser.error(f"--picture must be a new file in a folder that exists, not {args.picture}")
+    if args.picture and not find_spec("matplotlib"):  # found out now, not after training
+        parser.error("--picture needs matplotlib. Install it, or leave the option out.")
     try:
         train, test = load(args.recordings)
     except (OSError, EOFError, ValueError, tarfile.TarError) as error:

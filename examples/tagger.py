@@ -6,12 +6,22 @@ torchrun --nproc-per-node 2 examples/tagger.py TRAIN TEST
 
 import argparse
 import os
+import sys
 import time
 from typing import Any
 
 import numpy as np
 import torch
-from corpus import CorpusError, Sentence, Vocabulary, marks_entities, read_corpus, score, shape
+from corpus import (
+    CorpusError,
+    Sentence,
+    Vocabulary,
+    marks_entities,
+    read_corpus,
+    score,
+    shape,
+    summary,
+)
 from torch import distributed
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from tqdm import tqdm
@@ -128,6 +138,8 @@ def main() -> None:
     except (CorpusError, ModuleNotFoundError) as error:
         parser.exit(1, f"{error}\n")
 
+    if RANK == 0:
+        print(f"Training on {summary(train)}", file=sys.stderr)
     if RANKS > 1:
         distributed.init_process_group("gloo")
     ours = fit("nopad", Tagger, train, test, args.epochs)

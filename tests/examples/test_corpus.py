@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from examples.corpus import CorpusError, Sentence, Vocabulary, read_corpus, score, shape
+from examples.corpus import CorpusError, Sentence, Vocabulary, read_corpus, score, shape, summary
 
 COLUMNS = "Zoë\tB-PER\nLee\tI-PER\nwon\tO\n\n#\tO\n#1\tO\nOslo\tB-LOC\n"
 ENTITIES = [
@@ -64,6 +64,8 @@ def test_entity_schemes_become_bio(tags, read):
         (COLUMNS.replace("won\tO", "won"), "line 3 should have 2 columns"),
         (COLUMNS.replace("\t", ","), "line 1 should have 2 columns"),
         (f"word\ttag\n{COLUMNS}", "line 1 has the tag 'tag'"),
+        ("Token\tPOS\nthe\tDET\n", "line 1 has the tag 'POS', so it is a header"),
+        ("".join(f"NUM {n}\n" for n in range(60)), "line 1 on, it has more kinds of tag"),
         ("O\tthe\nB-LOC\tAlps\n" * 3, "line 1 starts with 'O'"),
         ("1 the O\n2 Alps B-LOC\n" * 3, "line 1 starts with '1'"),
         ('"the"\t"O"\n', "line 1 .* without quotes"),
@@ -84,6 +86,10 @@ def test_errors_say_where(data, message, read):
 def test_missing_file(tmp_path):
     with pytest.raises(CorpusError, match="absent: No such file"):
         read_corpus(tmp_path / "absent")
+
+
+def test_summary():
+    assert summary(TREES) == "2 sentences, 4 words, 4 tags: PART PROPN SYM VERB"
 
 
 def test_scores():

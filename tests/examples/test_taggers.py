@@ -1,8 +1,25 @@
+import runpy
+import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
+from torch.distributed import TCPStore
 
 PERFECT = "entity F1 100.00%, 0 illegal tag sequences"
+# What torchrun does, but the ranks are forked, so that torch is imported only once.
+TWO_RANKS = """
+import os, runpy, sys
+import torch._dynamo
+from torch.multiprocessing import start_processes
+
+def run(rank):
+    os.environ["RANK"] = str(rank)
+    sys.path.insert(0, "examples")
+    runpy.run_path("examples/tagger.py", run_name="__main__")
+
+start_processes(run, nprocs=2, start_method="fork")
+"""
 
 
 @pytest.fixture
@@ -10,26 +27,39 @@ def corpus(tmp_path, rng):
     """129 sentences, so that two ranks would get unequal numbers of batches if none were cut."""
     phrases = ["Ann B-PER\nLee I-PER\n", "Oslo B-LOC\n", "saw O\n", "in O\nthe O\n"]
     path = tmp_path / "corpus.txt"
-    path.write_text("\n".join("".join(rng.choice(phrases, rng.integers(1, 6))) for _ in range(129)))
+    path.write_text("\n".join("".join(rng.choice(phrases, rng.integers(1, 4))) for _ in range(129)))
     return path
 
 
-def test_tagger_learns_beside_its_comparison(corpus, run_python):
-    output = run_python("examples/tagger.py", corpus, corpus, "--compare", OMP_NUM_THREADS=1)
+@pytest.fixture
+def run_example(corpus, monkeypatch, capsys):
+    def run(name, *options):
+        script = Path(__file__).parents[2] / "examples" / name
+        monkeypatch.syspath_prepend(script.parent)
+        monkeypatch.setattr(sys, "argv", [name, str(corpus), str(corpus), *options])
+        runpy.run_path(str(script), run_name="__main__")
+        return capsys.readouterr()
+
+    return run
+
+
+def test_tagger_learns_beside_its_comparison(run_example):
+    output, progress = run_example("tagger.py", "--compare")
     lines = output.splitlines()
     assert [PERFECT in line for line in lines if "epoch 5" in line] == [True, True]
     assert lines[-1].startswith("median epoch")
+    assert "129 sentences" in progress
 
 
-def test_tagger_under_torchrun(corpus, run_python):
-    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
-    script = "examples/tagger.py", corpus, corpus, "--epochs=25"
-    lines = run_python(*torchrun, "--nproc-per-node=2", *script).splitlines()
-    assert len(lines) == 25
-    assert PERFECT in lines[-1]
+def test_tagger_on_two_ranks(corpus, run_python):
+    store = TCPStore("127.0.0.1", 0, is_master=True)
+    group = {"MASTER_ADDR": store.host, "MASTER_PORT": store.port, "WORLD_SIZE": 2}
+    settings = {"TORCHELASTIC_USE_AGENT_STORE": True, "OMP_NUM_THREADS": 1}
+    output = run_python("-c", TWO_RANKS, corpus, corpus, "--epochs=15", **group, **settings)
+    assert len(output.splitlines()) == 15
+    assert PERFECT in output.splitlines()[-1]
 
 
-def test_sparse_crf_learns(corpus, run_python):
+def test_sparse_crf_learns(run_example):
     options = ["--compare"] if find_spec("pycrfsuite") else []
-    output = run_python("examples/sparse_crf.py", corpus, corpus, *options, OMP_NUM_THREADS=1)
-    assert output.count(PERFECT) == 1 + len(options)
+    assert run_example("sparse_crf.py", *options).out.count(PERFECT) == 1 + len(options)
