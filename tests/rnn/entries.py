@@ -37,6 +37,9 @@ _CASES = {
     "gru": Case("gru", directions=2),
     "gru-reset-before": Case("gru", {"reset_after": False, "reverse": True}),
     "rnn": Case("rnn_tanh"),
+    # On a GPU, cuDNN takes "gru" and "rnn". These two reach the same cells' Triton kernels.
+    "gru-other-update": Case("gru", {"update_keeps_state": False}, directions=2),
+    "rnn-sigmoid": Case("rnn_tanh", {"candidate_activation": "sigmoid"}),
 }
 ENTRIES = [
     Operator(name, case.call, case.reference, case.sample, _bad) for name, case in _CASES.items()

@@ -77,7 +77,8 @@ class _Recurrent(torch.nn.RNNBase):
         offsets, host_rows = packed_plan(packed.batch_sizes.numpy(), order)
         check_shape(type(self).__name__, "input.data", packed.data, len(host_rows), self.input_size)
         rows = torch.from_numpy(host_rows).to(packed.data.device)
-        back = torch.empty_like(rows).index_copy_(0, rows, torch.arange(len(rows)).to(rows))
+        positions = torch.arange(len(rows), device=rows.device)
+        back = torch.empty_like(rows).index_copy_(0, rows, positions)
         x = trusted(packed.data.index_select(0, rows), [offsets])
         y, cells, state = self._run_ragged(x, hx, with_cells)
 

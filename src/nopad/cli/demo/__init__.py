@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--compare", action="store_true", help="also time the same model on torch's own layers"
     )
-    parser.add_argument("--device", default="cpu", help="a torch device, such as cuda")
+    parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -26,8 +26,9 @@ def run(args: argparse.Namespace) -> None:
     require("torch", "tqdm", *dictionary, extra="demo", purpose="the demo")
     from nopad.cli.demo import lexicon, training
 
+    device = training.usable_device(args.device)
     train, test = lexicon.read_split(args.data) if args.data else lexicon.split_cmu_dictionary()
-    training.train_and_report(train, test, args.epochs, args.compare, args.device)
+    training.train_and_report(train, test, args.epochs, args.compare, device)
 
 
 def _positive(text: str) -> int:

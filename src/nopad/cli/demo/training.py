@@ -13,6 +13,7 @@ import nopad
 from nopad import Ragged
 from nopad.cli.demo.lexicon import Lexicon
 from nopad.cli.demo.models import Pronouncer, TorchPronouncer
+from nopad.extras import require
 
 _BATCH, _PEAK_RATE, _GRADIENT_CLIP = 128, 6e-3, 2.0
 _FRAMES_PER_LETTER = 2  # "x" alone is K S, and CTC emits one phoneme a frame at most
@@ -76,9 +77,9 @@ class Trainer:
 
 
 def train_and_report(
-    train: Lexicon, test: Lexicon, epochs: int, compare: bool, device: str
+    train: Lexicon, test: Lexicon, epochs: int, compare: bool, device: torch.device
 ) -> None:
-    corpus = Corpus(train, _usable_device(device))
+    corpus = Corpus(train, device)
     print(f"Learning from {len(corpus.frames):,} pronunciations; {len(test):,} words are held out.")
     print("Loading the kernels; the first run on a machine compiles them.", flush=True)
     Trainer(Pronouncer, corpus, 1).step(next(corpus.batches(0)))
@@ -100,11 +101,17 @@ def train_and_report(
         _compare(corpus)
 
 
-def _usable_device(name: str) -> torch.device:
-    try:
-        return torch.empty(0, device=name).device
-    except (AssertionError, RuntimeError) as error:
-        raise ValueError(f"torch cannot use device {name!r}: {error}") from None
+def usable_device(name: str) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    usable = ["cpu", "cuda", *gpus] if gpus and torch.cuda.is_available() else ["cpu"]
+    if name not in usable:
+        raise ValueError(
+            f"there is no device {name!r} to run on. With torch {torch.__version__} on this "
+            f"machine, --device may be: {', '.join(usable)}."
+        )
+    if name != "cpu":
+        require("triton", extra="gpu", purpose="the demo on a GPU")
+    return torch.device(name)
 
 
 @torch.no_grad()

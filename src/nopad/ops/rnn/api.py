@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from nopad.gpu.routing import on_gpu
 from nopad.ops.rnn.options import Options, parse_options
 from nopad.ops.rnn.shapes import Network, describe, split_state, state_shapes
-from nopad.tensors.arrays import Array, full, is_torch, namespace
+from nopad.tensors.arrays import Array, full, is_torch, is_traced, namespace
 from nopad.tensors.checks import as_floats, check_shape, in_dtype_of
 from nopad.tensors.ragged import Ragged, check_ragged, trusted
 
@@ -51,7 +52,36 @@ def run(
     offsets = trusted(values, [x.offsets]).offsets
     h, c = check_call(op, network, values, offsets.shape[0] - 1, h, c)
 
+    results = run_layers(network, values, offsets, h, c, weights, dropout, with_cells)
+    y, cells, h, c = [in_dtype_of(result, x.values) for result in results]
+    state = (h, c) if options.mode == "lstm" else h
+    return x.with_values(y), x.with_values(cells) if with_cells else None, state
+
+
+def run_layers(
+    network: Network,
+    values: Array,
+    offsets: Array,
+    h: Array,
+    c: Array,
+    weights: Mapping[str, Array],
+    dropout: float,
+    with_cells: bool,
+) -> tuple[Array, ...]:
+    """Return y, the cell states, and the final h and c, from arguments that have been checked."""
     run_layer, finals = _back_end(values), []
+    if on_gpu(values) and not with_cells:
+        from nopad.ops.rnn.gpu import cudnn
+
+        if cudnn.covers(network) and is_traced(values):
+            from nopad.ops.rnn.gpu import traced
+
+            run_layer = traced.run_layer
+        elif cudnn.covers(network) and cudnn.takes(network, values, offsets):
+            ordered = [weights[name] for k in range(network.layers) for name in network.shapes(k)]
+            y, h, c = cudnn.run(network, values, offsets, h, c, ordered, dropout)
+            return y, y.new_empty(len(y), 0), h, c
+
     for layer in range(network.layers):
         if layer and dropout and is_torch(values):
             values = namespace(values).nn.functional.dropout(values, dropout)
@@ -63,15 +93,12 @@ def run(
             c[own] if network.layers > 1 else c,
             [weights[name] for name in network.shapes(layer)],
             " ".join(network.roles(layer)),
-            options.text,
+            network.options.text,
             with_cells and layer == network.layers - 1,
         )
         finals.append(final)
     h, c = [_join([final[part] for final in finals]) for part in (0, 1)]
-
-    y, cells, h, c = [in_dtype_of(result, x.values) for result in (values, cells, h, c)]
-    state = (h, c) if options.mode == "lstm" else h
-    return x.with_values(y), x.with_values(cells) if with_cells else None, state
+    return values, cells, h, c
 
 
 def check_cells(op: str, options: Options, with_cells: bool) -> None:

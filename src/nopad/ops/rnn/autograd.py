@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nopad.gpu.routing import on_gpu
 from nopad.ops.registry import define
 from nopad.ops.rnn.cpu import layer
 from nopad.ops.rnn.cpu.layout import layout_of, tape_width
+from nopad.ops.rnn.gpu import layout as gpu_layout
 from nopad.tensors.arrays import dtype_name
 
 
@@ -39,12 +41,15 @@ def _fake_forward(
 ) -> tuple[Tensor, ...]:
     layout = layout_of([tuple(map(int, w.shape)) for w in weights], roles, options, dtype_name(x))
     rows, directions = x.shape[0], layout.directions
+    width = tape_width(layout, x.element_size())
+    if on_gpu(x):
+        width = gpu_layout.tape_width(gpu_layout.network_of(weights, roles, options))
     return (
         x.new_empty(rows, directions * layout.outputs),
         x.new_empty(rows, directions * layout.hidden * with_cells),
         h.new_empty(h.shape),
         c.new_empty(c.shape),
-        x.new_empty(directions, rows, tape_width(layout, x.element_size()) * taped),
+        x.new_empty(directions, rows, width * taped),
     )
 
 
@@ -96,6 +101,7 @@ _forward = define(
     "rnn_layer(Tensor x, Tensor offsets, Tensor h, Tensor c, Tensor[] weights, str roles, "
     "str options, bool with_cells, bool taped) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     cpu=layer.forward,
+    gpu="nopad.ops.rnn.gpu.steps:forward",
     fake=_fake_forward,
     save=_save,
     backward=_gradients,
@@ -105,5 +111,6 @@ _backward = define(
     "Tensor offsets, Tensor tape, Tensor[] weights, str roles, str options, bool needs_x, "
     "bool needs_weights) -> Tensor[]",
     cpu=layer.backward,
+    gpu="nopad.ops.rnn.gpu.steps:backward",
     fake=_fake_backward,
 )

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from nopad.cpu import memory
-from nopad.ops.rnn.api import check_call, check_cells
+from nopad.gpu.routing import on_gpu
+from nopad.ops.rnn.api import check_call, check_cells, run_layers
 from nopad.ops.rnn.cpu.forward import Workspace
 from nopad.ops.rnn.cpu.layout import Layout, layout_of
 from nopad.ops.rnn.cpu.weights import Packed, by_direction, pack_for_forward
 from nopad.ops.rnn.options import parse_options
 from nopad.ops.rnn.shapes import describe, split_state, state_shapes
-from nopad.tensors.arrays import Array, HostArray, like, to_host
+from nopad.tensors.arrays import Array, HostArray, like, to_host, to_torch
 from nopad.tensors.checks import as_array, as_floats, check_shape, in_dtype_of
 from nopad.tensors.offsets import check_offsets
 from nopad.tensors.ragged import Ragged, check_ragged
@@ -58,6 +59,7 @@ class FrozenRNN:
         self._network = describe(op, parsed, self._weights)
         self._dtype = self._weights["weight_hh_l0"].dtype
         self._packed: dict[Any, list[tuple[Layout, Packed]]] = {}
+        self._on_devices: dict[Any, dict[str, Array]] = {}
         self._workspaces: deque[tuple[Any, Workspace]] = deque(maxlen=_IDLE_WORKSPACES)
 
     def __call__(self, x: Ragged, state: Any = None) -> tuple[Ragged, Any]:
@@ -111,7 +113,8 @@ class FrozenRNN:
             check_shape(op, "x", values, "rows", self._network.inputs)
             sequences = len(values) if offsets is None else len(offsets) - 1
             h, c = check_call(op, self._network, values, sequences, h, c)
-            results = self._run_layers(to_host(values), offsets, to_host(h), to_host(c), with_cells)
+            run = self._run_on_gpu if on_gpu(values) else self._run_on_host
+            results = run(values, offsets, h, c, with_cells)
             y, cells, h, c = [in_dtype_of(like(result, values), x) for result in results]
         return y, cells, (h, c) if mode == "lstm" else h
 
@@ -131,6 +134,28 @@ class FrozenRNN:
 
     def _from_list(self, op: str, x: Any) -> HostArray:
         return as_floats(op, x=x)[0].astype(self._dtype)
+
+    def _run_on_host(
+        self, x: Array, offsets: HostArray | None, h: Array, c: Array, with_cells: bool
+    ) -> tuple[Array, ...]:
+        return self._run_layers(to_host(x), offsets, to_host(h), to_host(c), with_cells)
+
+    def _run_on_gpu(
+        self, x: Array, offsets: HostArray | None, h: Array, c: Array, with_cells: bool
+    ) -> tuple[Array, ...]:
+        import torch
+
+        from nopad.ops.rnn.gpu import cudnn
+
+        network, key = self._network, (x.device, x.dtype)
+        if key not in self._on_devices:
+            names = [name for layer in range(network.layers) for name in network.shapes(layer)]
+            copies = [like(self._weights[name], x).to(x.dtype) for name in names]
+            copies = cudnn.flattened(network, copies) if cudnn.covers(network) else copies
+            self._on_devices[key] = dict(zip(names, copies, strict=True))
+        cuts = to_torch(np.arange(len(x) + 1) if offsets is None else offsets)
+        with torch.no_grad():
+            return run_layers(network, x, cuts, h, c, self._on_devices[key], 0.0, with_cells)
 
     def _run_layers(
         self, x: HostArray, offsets: HostArray | None, h: HostArray, c: Any, with_cells: bool
