@@ -71,6 +71,12 @@ def test_only_force_overwrites_and_never_the_input(out, capsys):
     assert len(load(out)) == 12
 
 
+def test_a_folder_is_not_overwritten(out, capsys):
+    out.mkdir()
+    assert convert(SOURCE, out, "--force") == 1
+    assert "is a folder" in capsys.readouterr().err
+
+
 def test_an_interrupted_write_changes_nothing(out, monkeypatch):
     def interrupt(_descriptor):
         raise KeyboardInterrupt

@@ -77,3 +77,10 @@ def test_a_layer_is_chosen_by_prefix():
             rnn_state_dict(arrays, prefix=prefix)
     with pytest.raises(ValueError, match="fc must name a layer"):
         rnn_state_dict(arrays, prefix="lstm_0", fc="absent")
+    with pytest.raises(TypeError, match="prefix must be the text"):
+        rnn_state_dict(arrays, prefix=0)
+
+
+def test_a_fluid_lstm_never_runs_without_its_bias():
+    with pytest.raises(ValueError, match="no b_0 beside its w_0"):
+        frozen_rnn("lstm", load(FILES / "fluid_vars", names=["lstm_0.w_0"]))

@@ -84,6 +84,8 @@ def check_target(path: Path, *, overwrite: bool) -> None:
         require("safetensors", extra="convert", purpose="Writing a .safetensors file")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"there is no folder {path.parent} to write {path.name} in.")
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Name a file to write.")
     if not overwrite and os.path.lexists(path):
         raise FileExistsError(f"{path} exists. Pass --force to overwrite it.")
 

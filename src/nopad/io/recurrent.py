@@ -70,6 +70,9 @@ def _find_layer(
     """Return the weights as torch has them, and the options that their origin implies."""
     if not isinstance(arrays, Mapping):
         raise TypeError(f"{op}: arrays must be the dict from io.load, not {type(arrays).__name__}.")
+    for name, value in {"prefix": prefix, "fc": fc}.items():
+        if not isinstance(value, str | None):
+            raise TypeError(f"{op}: {name} must be the text that names start with, not {value!r}.")
     renamings = _renamings(op, arrays)
     fluid = {match["prefix"] or "" for match in map(_FLUID_WEIGHT.fullmatch, arrays) if match}
     found = sorted({*renamings, *fluid})
@@ -122,6 +125,11 @@ def _from_fluid(
     if projection is None and weight.ndim == 2 and weight.shape[1] == 3 * len(weight):
         weights, reorder = fluid_layout.gru_weights(op, weight, bias), fluid_layout.gru_gates
         options = {"reset_after": False, "update_keeps_state": False}
+    elif bias is None:
+        raise ValueError(
+            f"{op}: a fluid LSTM always has a bias, but there is no b_0 beside its w_0. "
+            "If the model gave it another name, rename it in arrays."
+        )
     else:
         weights = fluid_layout.lstm_weights(op, weight, bias, projection)
         reorder, options = fluid_layout.lstm_gates, {"peepholes": "weight_peephole_l0" in weights}
