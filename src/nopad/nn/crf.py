@@ -131,12 +131,16 @@ class CRF(torch.nn.Module):
             mask = to_torch(as_array("CRF", "mask", mask))
             check_shape("CRF", "mask", mask, *emissions.shape[:2])
             mask = self._batch_major(mask).bool()
-            kept, lengths = mask.nonzero(as_tuple=True), mask.sum(1)
+            (sequence, step), lengths = mask.nonzero(as_tuple=True), mask.sum(1)
+            batch, steps = mask.shape
+            kept = sequence * steps + step if self.batch_first else step * batch + sequence
         return Ragged.from_lengths(self._kept_rows(emissions, kept), lengths), kept
 
-    def _kept_rows(self, padded: Tensor, kept: tuple[Tensor, ...] | None) -> Tensor:
-        padded = self._batch_major(padded)
-        return padded.flatten(0, 1) if kept is None else padded[kept]
+    def _kept_rows(self, padded: Tensor, kept: Tensor | None) -> Tensor:
+        if kept is None:
+            return self._batch_major(padded).flatten(0, 1)
+        # Unlike indexing by two vectors, this has a fast backward pass.
+        return padded.flatten(0, 1).index_select(0, kept.to(padded.device))
 
     def _batch_major(self, padded: Tensor) -> Tensor:
         return padded if self.batch_first else padded.transpose(0, 1)

@@ -61,6 +61,7 @@ loss = define(
     f"crf_loss({_SCORES}, Tensor tags, Tensor tag_offsets, SymInt? unknown_tag)"
     " -> (Tensor, Tensor, Tensor)",
     cpu=cpu.loss,
+    gpu="nopad.ops.crf.gpu.operators:loss",
     fake=_fake_loss,
     save=_save_loss,
     backward=_differentiate_loss,
@@ -69,11 +70,13 @@ _loss_backward = define(
     "crf_loss_backward(Tensor d_losses, Tensor losses, Tensor tables, Tensor in_logs, "
     f"{_PARAMETERS}, Tensor offsets, Tensor tags, bool needs_transitions) -> {_GRADIENTS}",
     cpu=cpu.loss_backward,
+    gpu="nopad.ops.crf.gpu.operators:loss_backward",
     fake=_fake_loss_backward,
 )
 marginals = define(
     f"crf_marginals({_SCORES}) -> Tensor",
     cpu=cpu.marginals,
+    gpu="nopad.ops.crf.gpu.operators:marginals",
     fake=lambda emissions, *_: emissions.new_empty(emissions.shape),
     save=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
     backward=_differentiate_marginals,
@@ -82,10 +85,12 @@ _marginals_backward = define(
     f"crf_marginals_backward(Tensor d_marginals, {_SCORES}, bool needs_transitions)"
     f" -> {_GRADIENTS}",
     cpu=cpu.marginals_backward,
+    gpu="nopad.ops.crf.gpu.operators:marginals_backward",
     fake=lambda _, *args: _like(*args[:4]),
 )
 decode = define(
     f"crf_decode({_SCORES}) -> Tensor",
     cpu=cpu.decode,
+    gpu="nopad.ops.crf.gpu.operators:decode",
     fake=lambda emissions, *_: emissions.new_empty(emissions.shape[0], dtype=torch.int64),
 )

@@ -1,8 +1,8 @@
-"""The checks that read contents. They run inside the registered operators, on host arrays."""
+"""The checks that read contents. They run inside the registered operators, on the host."""
 
 import numpy as np
 
-from nopad.tensors.arrays import HostArray
+from nopad.tensors.arrays import Array, HostArray
 from nopad.tensors.checks import first_outside
 from nopad.tensors.offsets import sequence_of, to_lengths
 
@@ -36,7 +36,7 @@ def check_tags(tags: HostArray, offsets: HostArray, size: int, unknown_tag: int 
 
 
 def check_paths_exist(
-    op: str, scores: HostArray, emissions: HostArray, offsets: HostArray, *parameters: HostArray
+    op: str, scores: HostArray, emissions: Array, offsets: HostArray, *parameters: Array
 ) -> None:
     """Report the first sequence whose score is -inf, unless NaN or +inf may be the cause."""
     for sequence in (scores == -np.inf).nonzero()[0]:

@@ -1,5 +1,6 @@
 """The CTC loss, best-path decoding and edit distance."""
 
+from nopad.gpu.routing import on_gpu
 from nopad.ops.ctc.checks import as_scores, as_tokens, check_paired
 from nopad.ops.ctc.cpu import distance, greedy, loss
 from nopad.tensors.arrays import Array, is_torch, like, to_host, to_torch
@@ -79,7 +80,13 @@ def ctc_greedy_decode(logits: Ragged, *, blank: int = 0) -> Ragged:
     op = "ctc_greedy_decode"
     check_ragged(op, "logits", logits)
     scores, blank = as_scores(op, logits.values, blank)
-    labels, offsets = greedy.decode(to_host(scores), to_host(logits.offsets), blank)
+    labels: Array
+    if on_gpu(scores):
+        from nopad.ops.ctc.gpu.greedy import decode
+
+        labels, offsets = decode(scores, to_host(logits.offsets), blank)
+    else:
+        labels, offsets = greedy.decode(to_host(scores), to_host(logits.offsets), blank)
     return trusted(like(labels, scores), [*logits.lod[:-1], offsets])
 
 

@@ -58,12 +58,14 @@ _backward = define(
     "ctc_loss_backward(Tensor weights, Tensor logits, Tensor offsets, Tensor labels, "
     "Tensor label_offsets, Tensor norms, Tensor occupancy, int blank, bool normalize) -> Tensor",
     cpu=loss.backward,
+    gpu="nopad.ops.ctc.gpu.loss:backward",
     fake=lambda weights, logits, *_: logits.new_empty(logits.shape),
 )
 _forward = define(
     "ctc_loss(Tensor logits, Tensor offsets, Tensor labels, Tensor label_offsets, int blank, "
     "bool normalize, bool zero_infinity, SymInt slots) -> (Tensor, Tensor, Tensor)",
     cpu=loss.forward,
+    gpu="nopad.ops.ctc.gpu.loss:forward",
     fake=_fake_forward,
     save=_save,
     backward=_differentiate,

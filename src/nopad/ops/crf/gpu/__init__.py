@@ -1,0 +1,1 @@
+"""The CRF operators on a GPU."""

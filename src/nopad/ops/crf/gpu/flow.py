@@ -1,0 +1,138 @@
+"""The kernels that read a finished lattice, and give the marginals and every gradient.
+
+As on the CPU, probability placed on a sequence's last row flows back along the chain, and leaves
+the marginals behind. A flow is `(rows, size)` float64.
+"""
+
+import triton
+import triton.language as tl
+
+from nopad.ops.crf.gpu.forward import carried, load_moves, load_scores, log_total
+
+
+@triton.jit(do_not_specialize=["size", "width"])
+def flow_back(
+    flow: tl.tensor,
+    shares: tl.tensor,
+    arriving: tl.tensor,
+    moves_into: tl.tensor,
+    end: tl.tensor,
+    offsets: tl.tensor,
+    amounts: tl.tensor,
+    seeds: tl.tensor,
+    gold: tl.tensor,
+    excess: tl.tensor,
+    size: tl.int64,
+    width: tl.int64,
+    TAGS: tl.constexpr,
+) -> None:
+    """Set `flow` to `amounts[sequence]` times the marginals, plus any `seeds`, which flow back too.
+
+    With `gold`, also set `excess` to the flow less that of the gold path.
+    """
+    sequence, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, TAGS)
+    first, last = tl.load(offsets + sequence), tl.load(offsets + sequence + 1)
+    if first == last:
+        return
+    amount = tl.load(amounts + sequence).to(tl.float64)
+    ending = log_total(shares + (last - 1) * width, end, size, TAGS)
+    for done in range(last - first):
+        row = last - 1 - done
+        for at in range(0, size, TAGS):
+            tags = at + lanes
+            own = load_scores(shares + row * width, tags, size)
+            if done == 0:
+                total = carried(own + load_scores(end, tags, size), ending, amount)
+            else:
+                total = tl.zeros((TAGS,), tl.float64)
+                for target in range(0, size, TAGS):
+                    targets = target + lanes
+                    after = tl.load(flow + (row + 1) * size + targets, targets < size, 0.0)
+                    mass = load_scores(arriving + (row + 1) * width, targets, size)
+                    scores = own[None, :] + load_moves(moves_into, targets, tags, size)
+                    total += tl.sum(carried(scores, mass[:, None], after[:, None]), 0)
+            cells = row * size + tags
+            if seeds is not None:
+                total += tl.load(seeds + cells, tags < size, 0.0)
+            tl.store(flow + cells, total, tags < size)
+            if gold is not None:
+                total -= tl.where(tags == tl.load(gold + row), amount, 0.0)
+                tl.store(excess + cells, total.to(excess.dtype.element_ty), tags < size)
+        tl.debug_barrier()
+
+
+@triton.jit(do_not_specialize=["sequences", "size", "width"])
+def count_moves(
+    counts: tl.tensor,
+    flow: tl.tensor,
+    shares: tl.tensor,
+    arriving: tl.tensor,
+    transitions: tl.tensor,
+    offsets: tl.tensor,
+    factors: tl.tensor,
+    gold: tl.tensor,
+    amounts: tl.tensor,
+    sequences: tl.int64,
+    size: tl.int64,
+    width: tl.int64,
+    TAGS: tl.constexpr,
+) -> None:
+    """Set a tile of `counts[group]` to the flow through each move, in that group's sequences.
+
+    The flow is multiplied by its source's entry in any `factors`. With `gold`, each move of that
+    path counts `amounts[sequence]` less.
+    """
+    group = tl.program_id(0).to(tl.int64)
+    sources = tl.program_id(1) * TAGS + tl.arange(0, TAGS)
+    tags = tl.program_id(2) * TAGS + tl.arange(0, TAGS)
+    moves = load_moves(transitions, sources, tags, size)
+    total = tl.zeros((TAGS, TAGS), tl.float64)
+    for sequence in range(group, sequences, tl.num_programs(0)):
+        for row in range(tl.load(offsets + sequence) + 1, tl.load(offsets + sequence + 1)):
+            scores = load_scores(shares + (row - 1) * width, sources, size)[:, None] + moves
+            mass = load_scores(arriving + row * width, tags, size)
+            after = tl.load(flow + row * size + tags, tags < size, 0.0)
+            moved = tl.where(scores == -float("inf"), 0.0, after[None, :])
+            if factors is not None:
+                moved *= tl.load(factors + (row - 1) * size + sources, sources < size, 0.0)[:, None]
+            total += carried(scores, mass[None, :], moved)
+            if gold is not None:
+                left, entered = sources == tl.load(gold + row - 1), tags == tl.load(gold + row)
+                amount = tl.load(amounts + sequence).to(tl.float64)
+                total -= tl.where(left[:, None] & entered[None, :], amount, 0.0)
+    cells = (group * size + sources[:, None]) * size + tags[None, :]
+    tl.store(counts + cells, total, (sources < size)[:, None] & (tags < size)[None, :])
+
+
+@triton.jit(do_not_specialize=["groups", "sequences", "size"])
+def sum_parameters(
+    d_transitions: tl.tensor,
+    d_start: tl.tensor,
+    d_end: tl.tensor,
+    counts: tl.tensor,
+    d_emissions: tl.tensor,
+    offsets: tl.tensor,
+    groups: tl.int64,
+    sequences: tl.int64,
+    size: tl.int64,
+    TAGS: tl.constexpr,
+) -> None:
+    """The first `size` programs add up a row of the groups' `counts`, and two more the edges."""
+    source, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, TAGS)
+    tags = tl.program_id(1) * TAGS + lanes
+    total, inside = tl.zeros((TAGS, TAGS), tl.float64), (tags < size)[None, :]
+    if source < size:
+        out = d_transitions + source * size
+        for at in range(0, groups, TAGS):
+            group = at + lanes[:, None]
+            cells = (group * size + source) * size + tags[None, :]
+            total += tl.load(counts + cells, (group < groups) & inside, 0.0)
+    else:
+        out = d_start if source == size else d_end
+        for at in range(0, sequences, TAGS):
+            sequence = at + lanes[:, None]
+            first = tl.load(offsets + sequence, sequence < sequences, 0)
+            last = tl.load(offsets + sequence + 1, sequence < sequences, 0)
+            cells = tl.where(source == size, first, last - 1) * size + tags[None, :]
+            total += tl.load(d_emissions + cells, (last > first) & inside, 0.0).to(tl.float64)
+    tl.store(out + tags, tl.sum(total, 0).to(d_start.dtype.element_ty), tags < size)

@@ -1,0 +1,215 @@
+"""The recursions that run from a sequence's first row to its last, a program for each sequence.
+
+A lattice is two float64 tables in log space, whose rows are `width` apart: `shares`, each tag's
+score so far less the row's best, and `arriving`, the log-sum-exp of the moves into each tag.
+So i comes before j with probability `exp(shares[row - 1, i] + moves[i, j] - arriving[row, j])`.
+
+Any number of tags is served in square tiles. A program's threads hand each row to each other
+through memory, so a barrier follows every row that is written and then read.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def load_scores(row: tl.tensor, tags: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """A row's scores in float64. Beyond the last tag, they are forbidden."""
+    return tl.load(row + tags, tags < size, -float("inf")).to(tl.float64)
+
+
+@triton.jit
+def load_moves(
+    matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, size: tl.tensor
+) -> tl.tensor:
+    inside = (rows < size)[:, None] & (columns < size)[None, :]
+    cells = matrix + rows[:, None].to(tl.int64) * size + columns[None, :]
+    return tl.load(cells, inside, -float("inf")).to(tl.float64)
+
+
+@triton.jit
+def carried(scores: tl.tensor, arriving: tl.tensor, amounts: tl.tensor) -> tl.tensor:
+    """The part of `amounts` that goes through moves with these scores."""
+    return tl.where(amounts == 0, 0.0, tl.exp(scores - arriving) * amounts)
+
+
+@triton.jit
+def _as_shift(top: tl.tensor) -> tl.tensor:
+    return tl.where(top == -float("inf"), 0.0, top)
+
+
+@triton.jit
+def _add_logs(top: tl.tensor, total: tl.tensor, scores: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Add `exp(scores)`, summed along axis 0, to `exp(top) * total`. NaN goes into the total."""
+    new_top = tl.maximum(top, tl.max(scores, 0))
+    shift = _as_shift(new_top)
+    return new_top, total * tl.exp(top - shift) + tl.sum(tl.exp(scores - shift), 0)
+
+
+@triton.jit
+def log_total(shares: tl.tensor, end: tl.tensor, size: tl.tensor, TAGS: tl.constexpr) -> tl.tensor:
+    """The log-sum-exp of the ways to end, from the last row of shares."""
+    top, total = tl.full((), -float("inf"), tl.float64), tl.zeros((), tl.float64)
+    for at in range(0, size, TAGS):
+        tags = at + tl.arange(0, TAGS)
+        scores = load_scores(shares, tags, size) + load_scores(end, tags, size)
+        top, total = _add_logs(top, total, scores)
+    return top + tl.log(total)
+
+
+@triton.jit
+def _sum_paths(
+    emissions: tl.tensor,
+    transitions: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    shares: tl.tensor,
+    arriving: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    size: tl.tensor,
+    width: tl.tensor,
+    gold: tl.tensor,
+    unknown_tag: tl.tensor,
+    TAGS: tl.constexpr,
+) -> tl.tensor:
+    """Fill a sequence's lattice and return its log Z. With `gold`, only paths that fit count."""
+    lanes, log_z = tl.arange(0, TAGS), tl.zeros((), tl.float64)
+    for row in range(first, last):
+        peaks = tl.full((TAGS,), -float("inf"), tl.float64)
+        for at in range(0, size, TAGS):
+            tags = at + lanes
+            if row == first:
+                mass = load_scores(start, tags, size)
+            else:
+                top, total = (
+                    tl.full((TAGS,), -float("inf"), tl.float64),
+                    tl.zeros((TAGS,), tl.float64),
+                )
+                for source in range(0, size, TAGS):
+                    before = load_scores(shares + (row - 1) * width, source + lanes, size)
+                    moves = load_moves(transitions, source + lanes, tags, size)
+                    top, total = _add_logs(top, total, before[:, None] + moves)
+                mass = top + tl.log(total)
+            tl.store(arriving + row * width + tags, mass, tags < size)
+            own = _own_scores(emissions, row, tags, size, gold, unknown_tag)
+            peaks = tl.maximum(peaks, mass + own)
+        peak = _as_shift(tl.max(peaks, 0))  # taking it out keeps the precision of a long sequence
+        log_z += peak
+        tl.debug_barrier()
+        for at in range(0, size, TAGS):
+            tags = at + lanes
+            own = _own_scores(emissions, row, tags, size, gold, unknown_tag)
+            scores = load_scores(arriving + row * width, tags, size) + own
+            tl.store(shares + row * width + tags, scores - peak, tags < size)
+        tl.debug_barrier()
+    if last > first:
+        log_z += log_total(shares + (last - 1) * width, end, size, TAGS)
+    return log_z
+
+
+@triton.jit
+def _own_scores(
+    emissions: tl.tensor,
+    row: tl.tensor,
+    tags: tl.tensor,
+    size: tl.tensor,
+    gold: tl.tensor,
+    unknown_tag: tl.tensor,
+) -> tl.tensor:
+    scores = load_scores(emissions + row * size, tags, size)
+    if gold is not None:
+        tag = tl.load(gold + row)
+        scores = tl.where(tag == unknown_tag, scores, tl.where(tags == tag, scores, -float("inf")))
+    return scores
+
+
+@triton.jit
+def _score_path(
+    emissions: tl.tensor,
+    transitions: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    path: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    size: tl.tensor,
+    ROWS: tl.constexpr,
+) -> tl.tensor:
+    scores = tl.zeros((ROWS,), tl.float64)
+    for at in range(first, last, ROWS):
+        rows = at + tl.arange(0, ROWS).to(tl.int64)
+        exists, follows = rows < last, (rows < last) & (rows > first)
+        tags, before = tl.load(path + rows, exists, 0), tl.load(path + rows - 1, follows, 0)
+        scores += tl.load(start + tags, rows == first, 0.0).to(tl.float64)
+        scores += tl.load(transitions + before * size + tags, follows, 0.0).to(tl.float64)
+        scores += tl.load(emissions + rows * size + tags, exists, 0.0).to(tl.float64)
+        scores += tl.load(end + tags, rows == last - 1, 0.0).to(tl.float64)
+    return tl.sum(scores, 0)
+
+
+@triton.jit(do_not_specialize=["rows", "size", "width", "unknown_tag"])
+def fill_lattices(
+    emissions: tl.tensor,
+    transitions: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    offsets: tl.tensor,
+    tables: tl.tensor,
+    results: tl.tensor,
+    gold: tl.tensor,
+    rows: tl.int64,
+    size: tl.int64,
+    width: tl.int64,
+    unknown_tag: tl.int64,
+    PARTIAL: tl.constexpr,
+    TAGS: tl.constexpr,
+) -> None:
+    """The result is the loss of `gold`, or else log Z. PARTIAL tags get a second lattice."""
+    sequence, table = tl.program_id(0).to(tl.int64), rows * width
+    first, last = tl.load(offsets + sequence), tl.load(offsets + sequence + 1)
+    scores, extent = (emissions, transitions, start, end), (first, last, size)
+    result = _sum_paths(*scores, tables, tables + table, *extent, width, None, unknown_tag, TAGS)
+    if gold is not None:
+        if PARTIAL:
+            shares = tables + 2 * table
+            fit = _sum_paths(
+                *scores, shares, shares + table, *extent, width, gold, unknown_tag, TAGS
+            )
+        else:
+            fit = _score_path(*scores, gold, *extent, 128)
+        result = tl.where(result == -float("inf"), float("inf"), result - fit)
+        result = tl.where(result < 0, 0.0, result)  # rounding may take a certain path below 0
+    tl.store(results + sequence, result.to(results.dtype.element_ty))
+
+
+@triton.jit(do_not_specialize=["size", "width"])
+def expect_earlier(
+    earlier: tl.tensor,
+    rewards: tl.tensor,
+    shares: tl.tensor,
+    arriving: tl.tensor,
+    transitions: tl.tensor,
+    offsets: tl.tensor,
+    size: tl.int64,
+    width: tl.int64,
+    TAGS: tl.constexpr,
+) -> None:
+    """For each row but the first, and each tag, the expected sum of a path's earlier `rewards`."""
+    sequence, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, TAGS)
+    for row in range(tl.load(offsets + sequence) + 1, tl.load(offsets + sequence + 1)):
+        for at in range(0, size, TAGS):
+            tags, total = at + lanes, tl.zeros((TAGS,), tl.float64)
+            mass = load_scores(arriving + row * width, tags, size)
+            for source in range(0, size, TAGS):
+                sources = source + lanes
+                cells, inside = (row - 1) * size + sources, sources < size
+                gained = tl.load(earlier + cells, inside, 0.0) + tl.load(
+                    rewards + cells, inside, 0.0
+                )
+                before = load_scores(shares + (row - 1) * width, sources, size)
+                scores = before[:, None] + load_moves(transitions, sources, tags, size)
+                amounts = tl.where(scores == -float("inf"), 0.0, gained[:, None])
+                total += tl.sum(carried(scores, mass[None, :], amounts), 0)
+            tl.store(earlier + row * size + tags, total, tags < size)
+        tl.debug_barrier()

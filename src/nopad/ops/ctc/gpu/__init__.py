@@ -1,0 +1,1 @@
+"""The CTC operators on a GPU."""

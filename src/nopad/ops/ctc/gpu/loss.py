@@ -1,0 +1,123 @@
+"""The CTC loss of a batch, and its gradient. The arguments are those of the CPU back end."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nopad.gpu.launch import device_copy, launch
+from nopad.ops.ctc.checks import check_labels
+from nopad.ops.ctc.gpu.frames import fill_gradient, fill_norms, fill_occupancy
+from nopad.ops.ctc.gpu.recursion import sweep
+from nopad.tensors.arrays import HostArray, to_host
+from nopad.tensors.offsets import check_offsets, from_lengths, to_lengths
+
+# Above this, the frames are cut into segments, each recomputed from a checkpoint on the way back.
+# The bits are the same either way.
+_WORKSPACE_BYTES = 256 << 20
+_PAIR_BLOCKS = (64, 256, 512)  # a thread for each pair
+_OCCUPANCY_TILE = {"FRAMES": 16, "LABELS": 32, "SLOTS": 64}
+_TILE_SCORES, _TILE_CLASSES = 1024, 512
+_MOST_PROGRAMS = 65535  # on a grid's second axis
+
+
+def forward(
+    logits: Tensor,
+    offsets: Tensor,
+    labels: Tensor,
+    label_offsets: Tensor,
+    blank: int,
+    normalize: bool,
+    zero_infinity: bool,
+    slots: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the losses, and the norms and `(frames, slots)` occupancy that `backward` needs."""
+    (rows, classes), device = logits.shape, logits.device
+    bounds, label_bounds = to_host(offsets), to_host(label_offsets)
+    check_offsets("ctc_loss", "logits.offsets", bounds, rows)
+    check_offsets("ctc_loss", "labels.offsets", label_bounds, len(labels))
+    check_labels("ctc_loss", to_host(labels), label_bounds, classes, blank)
+    frames, sizes = to_lengths(bounds), to_lengths(label_bounds)
+    count, most_pairs = len(frames), int(sizes.max(initial=0)) + 1
+    if 0 < slots < (most_slots := min(classes, most_pairs)):
+        raise ValueError(f"ctc_loss: slots must be 0 or at least {most_slots}, but is {slots}.")
+
+    trail_widths = sizes if slots else np.zeros_like(sizes)
+    segment, segments = _cut(frames, trail_widths)
+    trail_bounds = from_lengths(np.minimum(frames, segment) * trail_widths)
+    trail_size, all_pairs = int(trail_bounds[-1]), len(labels) + count
+    # Uploads wait for the kernels before them, so they go first.
+    batch = device_copy(bounds, device), labels, device_copy(label_bounds, device)
+    trail_offsets = device_copy(trail_bounds, device)
+    norms = _frame_norms(logits) if normalize else logits.new_zeros((rows, 2), dtype=torch.float64)
+    losses, occupancy = logits.new_empty(count), logits.new_empty((rows, slots))
+    states, edges = norms.new_empty((3 + segments, 2, all_pairs)), norms.new_empty((2, 2, rows))
+    results = norms.new_empty((2, trail_size)), trail_offsets, norms.new_empty(count)
+    pairs = next((block for block in _PAIR_BLOCKS if block >= most_pairs), _PAIR_BLOCKS[-1])
+
+    def run_sweep(index: int, directions: int) -> None:
+        arrays = logits, norms, *batch, states, edges, *results, losses
+        numbers = rows, classes, blank, all_pairs, trail_size, segment, index, int(zero_infinity)
+        launch(
+            sweep, (count, directions), *arrays, *numbers, PAIRS=pairs, num_warps=-(-pairs // 32)
+        )
+
+    for index in range(segments - 1 if slots else segments):
+        run_sweep(index, directions=1)
+    for index in reversed(range(segments if slots else 0)):
+        run_sweep(index, directions=2)
+        grid = _frame_grid(count, min(rows, count * segment), _OCCUPANCY_TILE["FRAMES"])
+        numbers = classes, blank, slots, trail_size, segment, index
+        launch(
+            fill_occupancy, grid, occupancy, norms, *batch, *results, *numbers, **_OCCUPANCY_TILE
+        )
+    return losses, norms, occupancy
+
+
+def backward(
+    weights: Tensor,
+    logits: Tensor,
+    offsets: Tensor,
+    labels: Tensor,
+    label_offsets: Tensor,
+    norms: Tensor,
+    occupancy: Tensor,
+    blank: int,
+    normalize: bool,
+) -> Tensor:
+    """The gradient of the losses times `weights`: the softmax, if any, minus the occupancy."""
+    (rows, classes), device = logits.shape, logits.device
+    gradient, tile = torch.empty_like(logits), _score_tile(classes)
+    batch = device_copy(offsets, device), labels, device_copy(label_offsets, device)
+    args = gradient, weights, logits, norms, occupancy, *batch, classes, blank, occupancy.shape[1]
+    grid = _frame_grid(len(weights), rows, tile["FRAMES"])
+    launch(fill_gradient, grid, *args, NORMALIZE=normalize, **tile)
+    return gradient
+
+
+def _cut(frames: HostArray, trail_widths: HostArray) -> tuple[int, int]:
+    """The length of a segment, and how many the longest sequence has."""
+    longest, cells = int(frames.max(initial=1)), _WORKSPACE_BYTES // 16  # a float64 each way
+    if frames @ trail_widths <= cells:
+        return longest, 1
+    # Below the square root, checkpoints would outweigh the trail that they save.
+    segment = max(cells // int(trail_widths.sum()), math.isqrt(longest))
+    return segment, -(-longest // segment)
+
+
+def _frame_norms(logits: Tensor) -> Tensor:
+    rows, classes = logits.shape
+    norms, tile = logits.new_empty((rows, 2), dtype=torch.float64), _score_tile(classes)
+    launch(fill_norms, (-(-rows // tile["FRAMES"]),), logits, norms, rows, classes, **tile)
+    return norms
+
+
+def _score_tile(classes: int) -> dict[str, int]:
+    width = min(1 << (classes - 1).bit_length(), _TILE_CLASSES)
+    return {"FRAMES": _TILE_SCORES // width, "CLASSES": width}
+
+
+def _frame_grid(sequences: int, rows: int, tile_frames: int) -> tuple[int, int]:
+    """For each sequence, enough programs for twice the mean length. They loop if it is longer."""
+    return sequences, min(-(-2 * rows // max(1, sequences * tile_frames)), _MOST_PROGRAMS)
