@@ -4,6 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 from torch.distributed import TCPStore
 
 PERFECT = "entity F1 100.00%, 0 illegal tag sequences"
@@ -40,7 +41,10 @@ def run_example(corpus, monkeypatch, capsys):
         runpy.run_path(str(script), run_name="__main__")
         return capsys.readouterr()
 
-    return run
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on so little data, a second thread only spins
+    yield run
+    torch.set_num_threads(threads)
 
 
 def test_tagger_learns_beside_its_comparison(run_example):
