@@ -84,7 +84,7 @@ def test_it_is_immutable():
         (lambda v: Ragged(v, [0, 1, 4]), ValueError, "sequence 1, the last, ends at 4"),
         (lambda v: Ragged(v, [0, 3], [0, 1, 3]), ValueError, "level 0 must cover all 2 sequences"),
         (lambda v: Ragged(v, [0.0, 3.0]), TypeError, "must hold integers"),
-        (lambda v: Ragged(v, [[0, 3]]), ValueError, "vector"),
+        (lambda v: Ragged(v, np.array([[0, 3]])), ValueError, "vector"),
         (lambda v: Ragged(v[0], [0]), ValueError, "is a scalar"),
         (lambda v: Ragged.from_lengths(v, [4, -1]), ValueError, "sequence 1 .* length is -1"),
         (lambda v: Ragged.from_lengths(v, [2**62] * 4 + [3]), ValueError, "must not fall"),
@@ -145,6 +145,28 @@ def test_padding(kind):
     assert ragged.to_padded(-1)[:, :, 0].tolist() == [[0, 2], [-1, -1], [4, -1]]
     assert ragged.to_padded([8, 9], length=3)[2].tolist() == [[4, 5], [8, 9], [8, 9]]
     assert as_lists(Ragged.from_padded(ragged.to_padded(np.nan), [2, 0, 1])) == as_lists(ragged)
+
+
+@pytest.mark.parametrize("pad_value", [-100, np.int64(256), 0.5, np.nan, -np.inf, [0, -1]])
+def test_padding_that_integers_cannot_hold_is_refused(kind, pad_value):
+    tokens = Ragged.from_lengths(kind(np.ones((1, 2), np.uint8)), [1, 0])
+    assert tokens.to_padded(255.0).tolist() == [[[1, 1]], [[255, 255]]]
+    with pytest.raises(ValueError, match="which uint8 cannot hold"):
+        tokens.to_padded(pad_value)
+
+
+def test_an_empty_item_sets_neither_dtype_nor_row_shape(kind):
+    for row in (2**40 + 1, [1, 2]):
+        joined = Ragged.from_list([kind([]), kind([row]), []])
+        assert (joined.values.dtype, as_lists(joined)) == (kind(row).dtype, [[], [row], []])
+    assert type(Ragged.from_list([[], kind([])]).values) is type(kind([]))
+
+
+def test_levels_in_one_list_are_refused_with_the_remedy(kind):
+    values = kind(np.arange(6))
+    for lod in (LOD, Ragged(values, *LOD).lod):
+        with pytest.raises(TypeError, match=r"Ragged\(values, \*lod\)"):
+            Ragged(values, lod)
 
 
 def test_gradients_pass_through():

@@ -11,15 +11,15 @@ from nopad.tensors.arrays import (
     Array,
     HostArray,
     dtype_name,
-    full,
     is_torch,
     is_traced,
-    like,
     namespace,
     to_host,
     to_torch,
 )
-from nopad.tensors.checks import as_array, as_int, as_integers, check_shape, first_outside
+from nopad.tensors.checks import as_array, as_integers, check_shape, first_outside
+from nopad.tensors.padded import pad, unpad
+from nopad.tensors.uncompiled import uncompiled
 
 
 class Ragged:
@@ -45,6 +45,8 @@ class Ragged:
     def __init__(self, values: Any, *offsets: Any) -> None:
         if not offsets:
             raise TypeError("Ragged: offsets are missing. Pass them, or use Ragged.from_lengths.")
+        if _holds_levels(offsets[0]):
+            raise TypeError("Ragged: each level is an argument of its own: Ragged(values, *lod).")
         values = _as_rows("Ragged", values)
         lod = [as_integers("Ragged", "offsets", _listed(level, values)) for level in offsets]
         if is_traced(values):
@@ -69,6 +71,7 @@ class Ragged:
         return trusted(values, [offsets])
 
     @staticmethod
+    @uncompiled
     def from_list(arrays: Iterable[Any]) -> "Ragged":
         """Join `(length, ...)` arrays, a sequence each. A list of `Ragged` adds an outer level."""
         op = "Ragged.from_list"
@@ -85,20 +88,11 @@ class Ragged:
         return trusted(values, [plans.from_lengths(level) for level in lengths])
 
     @staticmethod
+    @uncompiled
     def from_padded(padded: Any, lengths: Any) -> "Ragged":
         """Keep the first `lengths[i]` steps of `padded[i]`; `padded` is `(batch, steps, ...)`."""
-        op = "Ragged.from_padded"
-        padded = as_array(op, "padded", padded)
-        check_shape(op, "padded", padded, "batch", "steps", *padded.shape[2:])
-        lengths = to_host(as_integers(op, "lengths", lengths))
-        check_shape(op, "lengths", lengths, padded.shape[0])
-        if (bad := first_outside(lengths, 0, padded.shape[1] + 1)) is not None:
-            raise ValueError(
-                f"{op}: sequence {bad} has length {lengths[bad]}, but padded has "
-                f"{padded.shape[1]} steps. padded must be (batch, steps, ...)."
-            )
-        offsets = plans.from_lengths(lengths)
-        return trusted(padded[plans.padded_positions(offsets)], [offsets])
+        values, offsets = unpad(padded, lengths)
+        return trusted(values, [offsets])
 
     @staticmethod
     def from_arrow(array: Any) -> "Ragged":
@@ -119,6 +113,7 @@ class Ragged:
         return from_nested(nested)
 
     @staticmethod
+    @uncompiled
     def from_packed(packed: Any) -> "Ragged":
         """Gather the sequences of a `PackedSequence`, in their order before packing."""
         from nopad.tensors.packed import from_packed
@@ -159,29 +154,13 @@ class Ragged:
         """The same rows, cut by other offsets."""
         return Ragged(self._values, *offsets)
 
+    @uncompiled
     def to_padded(self, pad_value: Any = 0, *, length: int | None = None) -> Array:
         """Stack the innermost sequences as `(batch, length, ...)`; the longest sets the default.
 
         `pad_value` is one number, or anything that broadcasts to a row.
         """
-        op = "Ragged.to_padded"
-        offsets = to_host(self.offsets)
-        lengths = plans.to_lengths(offsets)
-        longest = int(lengths.max(initial=0))
-        length = longest if length is None else as_int(op, "length", length, least=0)
-        if length < longest:
-            raise ValueError(
-                f"{op}: length is {length}, but sequence {lengths.argmax()} has {longest} rows."
-            )
-        row_shape = tuple(self._values.shape[1:])
-        pad = as_array(op, "pad_value", pad_value)
-        sizes = zip(reversed(pad.shape), reversed(row_shape), strict=False)
-        if pad.ndim > len(row_shape) or any(size not in (1, want) for size, want in sizes):
-            raise ValueError(f"{op}: pad_value has shape {tuple(pad.shape)}; rows are {row_shape}.")
-        padded = full((len(lengths), length, *row_shape), 0, self._values)
-        padded[...] = pad_value if isinstance(pad_value, int | float) else like(pad, padded)
-        padded[plans.padded_positions(offsets)] = self._values
-        return padded
+        return pad(self._values, to_host(self.offsets), pad_value, length)
 
     def to_list(self) -> list[Any]:
         """The outermost items, as views: arrays, or `Ragged` with one level fewer."""
@@ -201,6 +180,7 @@ class Ragged:
 
         return to_nested(self)
 
+    @uncompiled
     def to_packed(self) -> Any:
         """Gather one level of sequences, none of them empty, into a `PackedSequence`."""
         from nopad.tensors.packed import to_packed
@@ -221,6 +201,7 @@ class Ragged:
     def __iter__(self) -> Iterator[Any]:
         return iter(self.to_list())
 
+    @uncompiled
     def __getitem__(self, key: Any) -> Any:
         """Index the outermost level by an integer, a slice, a mask or a vector of integers."""
         count, host_lod = len(self), [to_host(level) for level in self._lod]
@@ -301,6 +282,11 @@ def _as_rows(op: str, values: Any) -> Array:
     return values
 
 
+def _holds_levels(offsets: Any) -> bool:
+    first = offsets[0] if isinstance(offsets, list | tuple) and offsets else None
+    return isinstance(first, list | tuple) or getattr(first, "ndim", 0) > 0
+
+
 def _listed(integers: Any, values: Array) -> Any:
     """Turn a list into a tensor under tracing, which must not meet NumPy."""
     if isinstance(integers, list | tuple) and is_traced(values):
@@ -311,10 +297,12 @@ def _listed(integers: Any, values: Array) -> Any:
 
 def _join(op: str, items: list[Any]) -> Array:
     arrays = [as_array(op, f"item {i}", item) for i, item in enumerate(items)]
-    # An empty list has no dtype or row shape of its own, so it gets no say in them.
-    typed = {
-        i: array for i, array in enumerate(arrays) if is_torch(array) or array.shape != (0,)
-    } or dict(enumerate(arrays))
+    # An empty list has no dtype or row shape of its own, nor has the array or tensor made of one.
+    typed = (
+        {i: array for i, array in enumerate(arrays) if array.shape != (0,)}
+        or {i: array for i, array in enumerate(arrays) if is_torch(array)}
+        or dict(enumerate(arrays))
+    )
     if not typed:
         return np.empty(0, np.float32)
     first, model = next(iter(typed.items()))

@@ -50,6 +50,7 @@ class Network(NamedTuple):
 
 def describe(op: str, options: Options, weights: Mapping[str, Array]) -> Network:
     """Read the sizes off the weights, and check that every one of them fits."""
+    weights = {name: weight for name, weight in weights.items() if weight is not None}
     network = _infer(op, options, weights)
     expected = {
         name: shape for k in range(network.layers) for name, shape in network.shapes(k).items()

@@ -1,0 +1,59 @@
+"""Between `Ragged` and a padded array, `(batch, steps, ...)`."""
+
+from typing import Any
+
+import numpy as np
+
+from nopad.tensors import offsets as plans
+from nopad.tensors.arrays import Array, HostArray, dtype_name, full, like, to_host
+from nopad.tensors.checks import as_array, as_int, as_integers, check_shape, first_outside
+
+
+def unpad(padded: Any, lengths: Any) -> tuple[Array, HostArray]:
+    """Return the rows within `lengths`, and their offsets."""
+    op = "Ragged.from_padded"
+    padded = as_array(op, "padded", padded)
+    check_shape(op, "padded", padded, "batch", "steps", *padded.shape[2:])
+    lengths = to_host(as_integers(op, "lengths", lengths))
+    check_shape(op, "lengths", lengths, padded.shape[0])
+    if (bad := first_outside(lengths, 0, padded.shape[1] + 1)) is not None:
+        raise ValueError(
+            f"{op}: sequence {bad} has length {lengths[bad]}, but padded has "
+            f"{padded.shape[1]} steps. padded must be (batch, steps, ...)."
+        )
+    offsets = plans.from_lengths(lengths)
+    return padded[plans.padded_positions(offsets)], offsets
+
+
+def pad(values: Array, offsets: HostArray, pad_value: Any, length: int | None) -> Array:
+    op = "Ragged.to_padded"
+    lengths = plans.to_lengths(offsets)
+    longest = int(lengths.max(initial=0))
+    length = longest if length is None else as_int(op, "length", length, least=0)
+    if length < longest:
+        raise ValueError(
+            f"{op}: length is {length}, but sequence {lengths.argmax()} has {longest} rows."
+        )
+    filler = as_array(op, "pad_value", pad_value)
+    _check_filler(op, filler, values)
+    padded = full((len(lengths), length, *values.shape[1:]), 0, values)
+    padded[...] = pad_value if isinstance(pad_value, int | float) else like(filler, padded)
+    padded[plans.padded_positions(offsets)] = values
+    return padded
+
+
+def _check_filler(op: str, filler: Array, values: Array) -> None:
+    row_shape, dtype = tuple(values.shape[1:]), dtype_name(values)
+    sizes = zip(reversed(filler.shape), reversed(row_shape), strict=False)
+    if filler.ndim > len(row_shape) or any(size not in (1, want) for size, want in sizes):
+        raise ValueError(f"{op}: pad_value has shape {tuple(filler.shape)}; rows are {row_shape}.")
+    if not dtype.startswith(("int", "uint", "bool")):
+        return
+    # Assignment would wrap -100 around to a valid token, or cut 0.5 down to 0.
+    given = np.array(filler.tolist())
+    with np.errstate(invalid="ignore"):
+        if (given.astype(dtype) != given).any():
+            raise ValueError(
+                f"{op}: pad_value is {given}, which {dtype} cannot hold. "
+                "Choose another, or convert the values first."
+            )
