@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 from nopad.ops.rnn import FrozenRNN, api
 from nopad.ops.rnn.options import parse_options
 from nopad.ops.rnn.shapes import describe, split_state
-from nopad.tensors.checks import check_choice, check_shape
+from nopad.tensors.checks import as_array, check_choice, check_shape
 from nopad.tensors.packed import packed_plan
 from nopad.tensors.ragged import Ragged, trusted
 
@@ -64,6 +64,10 @@ class _Recurrent(torch.nn.RNNBase):
                 f"{type(self).__name__}: input must be a Ragged, a PackedSequence or a tensor, "
                 f"not {type(input).__name__}."
             )
+        if input.is_nested:
+            raise TypeError(
+                f"{type(self).__name__}: input is a nested tensor. Wrap it with Ragged.from_nested."
+            )
         if input.dim() == 2:
             return self._run_unbatched(input, hx, with_cells)
         return self._run_dense(input, hx, with_cells)
@@ -108,11 +112,13 @@ class _Recurrent(torch.nn.RNNBase):
         h, c = split_state(op, self._options.mode, hx)
         count = self.num_layers * (2 if self.bidirectional else 1)
         if h is not None:
+            h = as_array(op, "the state h", h)
             check_shape(op, "the state h", h, count, self.proj_size or self.hidden_size)
-            h = h.unsqueeze(1)
+            h = h[:, None]
         if c is not None:
+            c = as_array(op, "the state c", c)
             check_shape(op, "the state c", c, count, self.hidden_size)
-            c = c.unsqueeze(1)
+            c = c[:, None]
         x = trusted(input, [torch.arange(2, device="cpu") * input.shape[0]])
         y, cells, state = self._run_ragged(x, (h, c) if is_lstm else h, with_cells)
         state = (state[0].squeeze(1), state[1].squeeze(1)) if is_lstm else state.squeeze(1)

@@ -14,7 +14,7 @@ from nopad.ops.rnn.cpu.layout import Layout, layout_of
 from nopad.ops.rnn.cpu.weights import Packed, by_direction, pack_for_forward
 from nopad.ops.rnn.options import parse_options
 from nopad.ops.rnn.shapes import describe, split_state, state_shapes
-from nopad.tensors.arrays import Array, HostArray, like, to_host, to_torch
+from nopad.tensors.arrays import Array, HostArray, is_traced, like, namespace, to_host, to_torch
 from nopad.tensors.checks import as_array, as_floats, check_shape, in_dtype_of
 from nopad.tensors.offsets import check_offsets
 from nopad.tensors.ragged import Ragged, check_ragged
@@ -114,6 +114,8 @@ class FrozenRNN:
             sequences = len(values) if offsets is None else len(offsets) - 1
             h, c = check_call(op, self._network, values, sequences, h, c)
             run = self._run_on_gpu if on_gpu(values) else self._run_on_host
+            if is_traced(values):  # its caches have no place in a compiled graph
+                run = namespace(values).compiler.disable(run)
             results = run(values, offsets, h, c, with_cells)
             y, cells, h, c = [in_dtype_of(like(result, values), x) for result in results]
         return y, cells, (h, c) if mode == "lstm" else h
