@@ -6,7 +6,7 @@ accepts no others. Beyond that, a kernel that strays outside its arguments fails
 holds NaN.
 """
 
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from unittest.mock import patch
 
 import numpy as np
@@ -67,14 +67,19 @@ class _Move(torch.autograd.Function):
         return _Move.apply(gradient, ctx.side), None
 
 
+def _tracking_views():
+    """A dispatch mode turns this off, but it is on when a back end really runs."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False)
+
+
 class _Rules(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
         inputs = _tensors((args, kwargs))
         if op.namespace == "nopad":
-            served = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CUDA)
+            served = op.has_kernel_for_dispatch_key(torch.DispatchKey.CUDA)
             assert served or _DEVICE not in map(_side, inputs), f"{op} has no GPU back end"
-            with self:
+            with self, _tracking_views():
                 return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
         if name == "copy_":
             inputs = inputs[:1] if _side(args[0]) != _EITHER else inputs
@@ -86,7 +91,9 @@ class _Rules(TorchDispatchMode):
         side = _DEVICE if _DEVICE in sides else _HOST if _HOST in sides else _EITHER
         if kwargs.get("device") == DEVICE:
             side, kwargs = _DEVICE, kwargs | {"device": torch.device("cpu")}
-        result = op(*args, **kwargs)
+        composite = op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+        with _tracking_views() if composite and op.is_view else nullcontext():
+            result = op(*args, **kwargs)
         for output in _tensors(result):
             _mark(output, side)
         if name in ("empty", "new_empty", "empty_like") and result.layout == torch.strided:

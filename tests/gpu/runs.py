@@ -7,10 +7,10 @@ import numpy as np
 from tests.table import LENGTHS, as_torch, gradients, operators
 
 OPERATORS = operators()
-# The interpreter is slow, and most kernels loop over steps, so the full batch is run once.
-BATCHES = LENGTHS | {"short": [2, 0, 3]}
+# The interpreter is slow, and most kernels loop over steps, so sequences are short.
+BATCHES = LENGTHS | {"uneven": [3, 0, 9, 1, 0, 4], "short": [2, 0, 3]}
 CASES = [
-    ("mixed", "float32"),
+    ("uneven", "float32"),
     ("short", "float64"),
     ("short", "bfloat16"),
     ("all-empty", "float32"),

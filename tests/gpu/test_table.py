@@ -34,6 +34,15 @@ def test_values_and_gradients(op, batch, dtype, device):
 
 
 @every_operator
+def test_results_may_be_modified_in_place(op, device):
+    """Autograd forbids that if a back end returns a view, so it must `detach` one."""
+    autograd = torch._C._autograd
+    for array in arrays_of(run(op, "short", "float64", device)[1]):
+        if array.requires_grad and array._is_view():
+            assert autograd._get_creation_meta(array) != autograd.CreationMeta.IN_CUSTOM_FUNCTION
+
+
+@every_operator
 def test_bad_input(op, device):
     for args, error, pattern in op.bad(*sample(op, "mixed")):
         with pytest.raises(error, match=pattern):

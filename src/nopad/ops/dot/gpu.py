@@ -34,7 +34,8 @@ def multiply(
         indices, values = _lines(indptr, order), values[order]
         indptr = torch.searchsorted(keys, torch.arange(rows + 1, device=keys.device))
     out = sum_rows(indptr, indices, values, source)
-    return out.T.contiguous() if on_right else out
+    # `contiguous` may return a view, which the caller could not modify in place.
+    return out.T.contiguous().detach() if on_right else out
 
 
 def sample(indptr: Tensor, indices: Tensor, left: Tensor, right: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ def take(a: Tensor, indices: Tensor, axis: int, mode: str, *_: Any) -> Tensor:
         return a.new_empty(shape)
     source = a.view(_GATHERED_AS.get(a.dtype, a.dtype))
     out = source.index_select(axis, _positions(indices, a.shape[axis], mode, a.device))
-    return out.view(a.dtype).view(shape)
+    return out.view(a.dtype).view(shape).detach()  # a view could not be modified in place
 
 
 def checked_positions(indices: Tensor, size: int, mode: str) -> Tensor:
