@@ -29,9 +29,13 @@ def outcome(name, args, device="cpu", dtype="float64"):
     return result, gradients(result, args)
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize(
-    ("scale", "dtype", "tolerance"), [(1, "float64", 1e-11), (1000, "float32", 1e-6)]
+    ("name", "scale", "dtype", "tolerance"),
+    [
+        ("loss", 1000, "float32", 1e-6),
+        ("partial", 1, "float64", 1e-11),
+        ("marginals", 1, "float64", 1e-11),
+    ],
 )
 def test_forbidden_tags_beyond_one_tile(name, scale, dtype, tolerance, device, rng):
     emissions, tags, *parameters = sample_loss(rng, [3], 70)

@@ -27,10 +27,10 @@ def outcome(logits, labels, device="cpu", dtype="float64", **options):
 )
 def test_labels_and_classes_beyond_one_block(classes, dtype, tolerance, device, rng, monkeypatch):
     monkeypatch.setattr(loss, "_PAIR_BLOCKS", (16,))
-    monkeypatch.setitem(loss._OCCUPANCY_TILE, "SLOTS", 32)
+    monkeypatch.setattr(loss, "_OCCUPANCY_TILE", {"FRAMES": 16, "LABELS": 16, "SLOTS": 16})
     # No label repeats at once, and the last is the first of its block.
-    labels = Ragged.from_list([np.cumsum(rng.integers(1, 4, 33)) % 4])
-    scores = rng.uniform(-1000, 1000, (35, classes)) if dtype == "float32" else rng.random((35, 5))
+    labels = Ragged.from_list([np.cumsum(rng.integers(1, 4, 17)) % 4])
+    scores = rng.uniform(-1000, 1000, (19, classes)) if dtype == "float32" else rng.random((19, 5))
     args = Ragged.from_list([scores.astype(dtype)]), labels
     expected = outcome(*args, blank=classes - 1)
     assert expected[0].isfinite().all()
@@ -39,7 +39,7 @@ def test_labels_and_classes_beyond_one_block(classes, dtype, tolerance, device, 
 
 def test_checkpoints_companions_and_reruns_change_no_bit(device, rng, monkeypatch):
     monkeypatch.setattr(loss, "_PAIR_BLOCKS", (4,))
-    logits, labels = random_logits(rng, [10, 0, 3]), Ragged.from_list([[1, 1, 2, 1], [], [3]])
+    logits, labels = random_logits(rng, [7, 0, 3]), Ragged.from_list([[1, 1, 2, 1], [], [3]])
     whole = outcome(logits, labels, device)
     assert_close(whole, outcome(logits, labels), 1e-12)
     assert_same_bits(outcome(logits[2:], labels[2:], device), (whole[0][2:], whole[1][2:]))

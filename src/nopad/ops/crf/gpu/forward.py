@@ -91,7 +91,7 @@ def _sum_paths(
                     moves = load_moves(transitions, source + lanes, tags, size)
                     top, total = _add_logs(top, total, before[:, None] + moves)
                 mass = top + tl.log(total)
-            tl.store(arriving + row * width + tags, mass, tags < size)
+            tl.store(arriving + row * width + tags, mass, tags < width)
             own = _own_scores(emissions, row, tags, size, gold, unknown_tag)
             peaks = tl.maximum(peaks, mass + own)
         peak = _as_shift(tl.max(peaks, 0))  # taking it out keeps the precision of a long sequence
@@ -101,7 +101,7 @@ def _sum_paths(
             tags = at + lanes
             own = _own_scores(emissions, row, tags, size, gold, unknown_tag)
             scores = load_scores(arriving + row * width, tags, size) + own
-            tl.store(shares + row * width + tags, scores - peak, tags < size)
+            tl.store(shares + row * width + tags, scores - peak, tags < width)
         tl.debug_barrier()
     if last > first:
         log_z += log_total(shares + (last - 1) * width, end, size, TAGS)
