@@ -1,10 +1,12 @@
-"""The `device` fixture keeps CUDA's rules, whether it is real or pretend."""
+"""The `device` fixture keeps CUDA's rules, whether it is real or pretend; uploads reach it."""
 
 import numpy as np
 import pytest
 import torch
 
+from nopad.gpu.launch import device_copy
 from nopad.gpu.routing import on_gpu
+from nopad.ops.take.gpu import sum_rows
 
 
 def test_results_follow_their_operands(device):
@@ -31,3 +33,21 @@ def test_results_follow_their_operands(device):
 def test_mixing_host_and_device_fails(mistake, device):
     with pytest.raises((RuntimeError, TypeError), match="device"):
         mistake(torch.arange(3, device=device))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a real GPU would not recover")
+def test_kernels_are_watched(device):
+    offsets, source = torch.tensor([0, 1], device=device), torch.ones(2, 2, device=device)
+    with pytest.raises(AssertionError, match="got a host tensor"):
+        sum_rows(offsets, torch.tensor([0]), None, source)
+    with pytest.raises(Exception, match="outside its arguments"):
+        sum_rows(offsets, torch.tensor([2], device=device), None, source)
+    assert torch.empty(2, device=device).isnan().all()
+
+
+@pytest.mark.parametrize("size", [0, 3, 300_000])  # the last is too large to be cached
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_uploads_are_int64(size, dtype, device):
+    uploaded = device_copy(np.arange(size, dtype=dtype), device)
+    assert (uploaded.device, uploaded.dtype) == (device, torch.int64)
+    assert torch.equal(uploaded.cpu(), torch.arange(size))

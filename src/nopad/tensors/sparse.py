@@ -4,7 +4,6 @@ SciPy is imported only to build a result: a SciPy operand can only arrive once i
 """
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,6 @@ from nopad.tensors.arrays import Array, HostArray, astype, is_torch, to_host
 from nopad.tensors.checks import as_array, as_integers, first_outside
 from nopad.tensors.csr import Csr, check_csr, index_dtype
 from nopad.tensors.row_sparse import RowSparse
-
-_UNCOMPILED: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
 def is_sparse(value: Any) -> bool:
@@ -25,15 +22,6 @@ def is_sparse(value: Any) -> bool:
     return isinstance(value, RowSparse) or (
         hasattr(value, "tocsr") and "scipy.sparse" in sys.modules
     )
-
-
-def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Hide `function` from `torch.compile`, which can trace neither sparse tensors nor kernels."""
-    if "torch._dynamo" not in sys.modules:
-        return function
-    if function not in _UNCOMPILED:  # not `functools.cache`, about which the compiler warns
-        _UNCOMPILED[function] = sys.modules["torch"].compiler.disable(function)
-    return _UNCOMPILED[function]
 
 
 def unpack(op: str, name: str, value: Any) -> Array | Csr | RowSparse:

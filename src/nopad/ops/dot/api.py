@@ -9,7 +9,8 @@ from nopad.ops.take import take
 from nopad.tensors.arrays import Array, astype, dtype_name, is_torch
 from nopad.tensors.checks import WORKING_DTYPES, as_floats, check_choice, in_dtype_of
 from nopad.tensors.csr import Csr
-from nopad.tensors.sparse import is_sparse, pack, uncompiled, unpack
+from nopad.tensors.sparse import is_sparse, pack, unpack
+from nopad.tensors.uncompiled import uncompiled
 
 _FORMATS = ("dense", "csr", "row_sparse")
 
@@ -54,7 +55,7 @@ def dot(
     if out_format is not None:
         check_choice("dot", "out_format", out_format, _FORMATS)
     all_dense = not (is_sparse(a) or is_sparse(b)) and out_format in (None, "dense")
-    run = _dot if all_dense else uncompiled(_dot)
+    run = _dot if all_dense else _uncompiled_dot
     return run(a, b, bool(transpose_a), bool(transpose_b), out_format, bool(sparse_grad))
 
 
@@ -69,9 +70,10 @@ def to_format(a: Any, out_format: str) -> Any:
         [1]
     """
     check_choice("to_format", "out_format", out_format, _FORMATS)
-    return uncompiled(_to_format)(a, out_format)
+    return _to_format(a, out_format)
 
 
+@uncompiled
 def _to_format(a: Any, out_format: str) -> Any:
     block = Block.of(unpack("to_format", "a", a))
     _check_rank("to_format", "a", block.shape, out_format)
@@ -109,6 +111,9 @@ def _dot(
         ("csr", "row_sparse", True, "row_sparse"),
     )
     return pack(_convert(result, out_format, keep_zeros), a, b)
+
+
+_uncompiled_dot = uncompiled(_dot)
 
 
 def _format_of(block: Block) -> str:

@@ -16,7 +16,8 @@ from nopad.tensors.checks import (
 )
 from nopad.tensors.csr import Csr
 from nopad.tensors.ragged import Ragged
-from nopad.tensors.sparse import is_sparse, pack, uncompiled, unpack
+from nopad.tensors.sparse import is_sparse, pack, unpack
+from nopad.tensors.uncompiled import uncompiled
 
 _MODES = ("raise", "clip", "wrap")
 
@@ -49,7 +50,7 @@ def take(
     """
     check_choice("take", "mode", mode, _MODES)
     if is_sparse(a):
-        return uncompiled(_take_sparse_rows)(a, indices, axis, mode)
+        return _take_sparse_rows(a, indices, axis, mode)
     a = as_array("take", "a", a)
     axis = _as_axis(axis, a.ndim)
     if axis and (sparse_grad or isinstance(indices, Ragged)):
@@ -66,6 +67,7 @@ def take(
     return cpu.take(to_host(a), to_host(indices), axis, mode)
 
 
+@uncompiled
 def _take_sparse_rows(a: Any, indices: Any, axis: Any, mode: str) -> Any:
     matrix = unpack("take", "a", a)
     if not isinstance(matrix, Csr):
