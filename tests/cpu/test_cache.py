@@ -1,10 +1,13 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from nopad.cpu import cache
 from nopad.ops.rnn.cpu import forward
 
 KERNEL = """
-import logging, sys
+import logging, pathlib, sys
 import numpy as np
 from nopad.cpu.jit import serial
 from nopad.cpu.simd import load, sum_lanes
@@ -13,7 +16,8 @@ from nopad.cpu.simd import load, sum_lanes
 def total(x, at):
     return sum_lanes(load(x, at, 2)) * {factor}
 
-logging.basicConfig(level="INFO", stream=sys.stdout, format="%(message).9s")
+sys.stderr = sys.stdout
+exec(sys.argv[2])
 try:
     print(total(np.ones(3), int(sys.argv[1])))
 except IndexError as error:
@@ -23,39 +27,123 @@ except IndexError as error:
 
 @pytest.fixture
 def run(run_python, tmp_path):
-    def run(factor=1, at=0, cache=tmp_path / "cache", **variables):
-        (tmp_path / "kernel.py").write_text(KERNEL.format(factor=factor))
-        return run_python(tmp_path / "kernel.py", at, NOPAD_CACHE_DIR=cache, **variables).split()
+    def run(factor=1, at=0, first="", cache=tmp_path / "cache", **variables):
+        script = tmp_path / f"kernel{factor}.py"
+        if not script.exists():
+            script.write_text(KERNEL.format(factor=factor))
+        return run_python(script, at, first, NOPAD_CACHE_DIR=cache, **variables).splitlines()
 
     return run
 
 
-def test_the_cache_hits_and_takes_edits_and_damage_as_misses(run, tmp_path):
-    assert run() == ["compiling", "2.0"]
-    assert run() == ["2.0"]
+@pytest.fixture
+def cold(tmp_path):
+    return (
+        "Cold start: compiling nopad's kernels as needed. "
+        f"Later runs will load them from {tmp_path / 'cache'}."
+    )
+
+
+def test_a_cold_start_says_so_once_and_a_warm_one_is_silent(run, cold):
+    other_version = "total(np.ones(3, np.float32), 0)"
+    assert run(first=other_version) == [cold, "2.0"]
+    assert run(first=other_version) == ["2.0"]
+
+
+def test_the_line_can_be_silenced(run):
+    assert run(first="logging.getLogger('nopad').setLevel('ERROR')") == ["2.0"]
+
+
+def test_a_damaged_file_is_replaced(run, cold, tmp_path):
+    run()
     (stored,) = (tmp_path / "cache").iterdir()
-    stored.write_bytes(stored.read_bytes()[:-100])
-    assert run() == ["compiling", "2.0"]
-    assert run(factor=3) == ["compiling", "6.0"]
+    whole = stored.read_bytes()
+    for damaged in (b"", whole[:500] + bytes([whole[500] ^ 1]) + whole[501:], whole[:-100]):
+        stored.write_bytes(damaged)
+        assert cache.load(stored) is None
+    assert run() == [cold, "2.0"]
+    assert run() == ["2.0"]
+
+
+def test_an_upgrade_is_a_miss_even_if_the_old_code_compiles_after_it(run, cold):
+    upgrade = "p = pathlib.Path(__file__); p.write_text(p.read_text().replace('* 1', '* 3'))"
+    assert run(first=upgrade) == [cold, "2.0"]
+    assert run() == [cold, "6.0"]
+
+
+@pytest.mark.parametrize("package", [cache.numba, cache.llvmlite, cache.np])
+def test_an_upgraded_dependency_is_a_miss(package, monkeypatch):
+    before = cache.paths_for("kernel", "sources", ())
+    monkeypatch.setattr(package, "__version__", "99")
+    assert set(before).isdisjoint(cache.paths_for("kernel", "sources", ()))
 
 
 def test_nowhere_to_write_is_no_error(run, tmp_path):
     (tmp_path / "file").touch()
-    assert run(cache=tmp_path / "file" / "cache") == ["compiling", "2.0"]
+    line, result = run(cache=tmp_path / "file" / "cache")
+    assert line.endswith("cannot be written: set NOPAD_CACHE_DIR.")
+    assert result == "2.0"
+
+
+def test_a_user_without_a_home_never_writes_to_the_working_folder(monkeypatch):
+    monkeypatch.delenv("NOPAD_CACHE_DIR", raising=False)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr(os.path, "expanduser", str)
+    assert cache.directory().is_absolute()
+
+
+def test_four_cold_processes_at_once(run, tmp_path):
+    run(cache=tmp_path / "elsewhere")  # writes the script
+    with ThreadPoolExecutor(4) as launcher:
+        assert [lines[-1] for lines in launcher.map(run, [1] * 4)] == ["2.0"] * 4
+    assert len(list((tmp_path / "cache").iterdir())) == 1
+    assert run() == ["2.0"]
+
+
+def test_a_full_cache_drops_the_kernels_unused_for_longest_and_nothing_else(run, tmp_path):
+    folder = tmp_path / "cache"
+    folder.mkdir()
+    for name, last_read in [("old.kernel", 1), ("used.kernel", 2), ("notes.txt", 0)]:
+        with open(folder / name, "wb") as file:
+            file.truncate(cache._MOST_BYTES // 2)
+        os.utime(folder / name, (last_read, 0))
+    run()
+    left = {path.name.partition("-")[0] for path in folder.iterdir()}
+    assert left == {"used.kernel", "notes.txt", "__main__.total"}
+
+
+def test_ctrl_c_within_llvm_arrives_once_the_kernel_is_ready(run):
+    interrupt = """if True:
+        import signal
+        from llvmlite.binding import ExecutionEngine
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        find = ExecutionEngine._find_module_ptr  # LLVM's callbacks begin with this
+        def press(*args):
+            signal.raise_signal(signal.SIGINT)
+            return find(*args)
+        ExecutionEngine._find_module_ptr = press
+        try:
+            total(np.ones(3), 0)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    for _ in ("compiling", "loading"):
+        assert run(first=interrupt)[-2:] == ["interrupted", "2.0"]
 
 
 def test_the_debug_switch_catches_a_vector_load_out_of_bounds(run):
-    assert "bounds" in run(at=2, NOPAD_CHECK_BOUNDS=1)
+    assert "bounds" in run(at=2, NOPAD_CHECK_BOUNDS=1)[-1]
 
 
 def test_the_key_covers_imported_sources(monkeypatch):
-    original = cache.Path.read_text
+    original = cache._read_source
     digests = set()
     for edited in ("nothing.py", "vecmath.py", "cells.py", "jit.py"):
 
-        def read_text(path, *, encoding, edited=edited):
-            return original(path, encoding=encoding) + "#" * (path.name == edited)
+        def read_source(path, edited=edited):
+            text, imported = original(path)
+            return text + "#" * (path.name == edited), imported
 
-        monkeypatch.setattr(cache.Path, "read_text", read_text)
-        digests.add(cache._source_digest.__wrapped__(forward.__name__))
+        monkeypatch.setattr(cache, "_read_source", read_source)
+        digests.add(cache.source_digest.__wrapped__(forward.__name__))
     assert len(digests) == 4

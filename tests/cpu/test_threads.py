@@ -63,3 +63,9 @@ def test_a_kernel_refuses_a_strided_array():
     arrays = [np.zeros(4, np.int64)[::2]] * 4
     with pytest.raises(TypeError, match="C-contiguous"):
         threads.Team(1).run(_count, 1, *arrays)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and POSIX signals")
+@pytest.mark.parametrize(("options", "torch_count"), [([], "no torch"), (["--torch"], "3")])
+def test_callers_workers_and_ctrl_c(options, torch_count, run_python):
+    assert run_python("-m", "tests.cpu.scenarios", *options).strip() == torch_count

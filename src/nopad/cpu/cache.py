@@ -9,6 +9,7 @@ import functools
 import hashlib
 import os
 import pickle
+import platform
 import re
 import sys
 import tempfile
@@ -27,25 +28,47 @@ from nopad.cpu import target
 _SOURCE_ROOT = Path(__file__).parents[2]
 _IMPORT = re.compile(r"^from (nopad[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 _DIGEST_SIZE = hashlib.sha256().digest_size
+_SUFFIX = ".kernel"
+_MOST_BYTES = 256 << 20
 
 
 def directory() -> Path:
     if chosen := os.environ.get("NOPAD_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "nopad"
+        return Path(os.path.expanduser(chosen))
+    # A container's user may have no home. "~" then stays as it is, and must not be made here.
+    home = Path("/", os.path.expanduser("~"))
+    return Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache") / "nopad"
 
 
-def path_for(module: str, name: str, signature: tuple[Any, ...]) -> Path:
-    """Where the code of the function `name` of `module` is kept, for these argument types."""
+def is_writable() -> bool:
+    try:
+        directory().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=directory()).close()
+    except OSError:
+        return False
+    return True
+
+
+def contents() -> dict[Path, os.stat_result]:
+    """The stored kernels, and nothing else that the folder may hold."""
+    found = {}
+    with contextlib.suppress(OSError):
+        for path in directory().glob(f"*{_SUFFIX}"):
+            with contextlib.suppress(OSError):  # another process has just evicted it
+                found[path] = path.stat()
+    return found
+
+
+def paths_for(name: str, sources: str, signature: tuple[Any, ...]) -> list[Path]:
+    """Where a function's code for these argument types may be. New code goes in the first."""
     setting = (
-        (sys.implementation.cache_tag, sys.platform),
+        (sys.implementation.cache_tag, sys.platform, platform.machine()),
         (numba.__version__, llvmlite.__version__, np.__version__),
-        (target.CPU_NAME, target.CPU_FEATURES, target.VECTOR_BITS, target.CHECK_BOUNDS),
-        (_source_digest(module), [str(kind) for kind in signature]),
+        (target.VECTOR_BITS, target.CHECK_BOUNDS),
+        (sources, [str(kind) for kind in signature]),
     )
-    return (
-        directory() / f"{module}.{name}-{hashlib.sha256(repr(setting).encode()).hexdigest()[:24]}"
-    )
+    keys = [repr((setting, processor)).encode() for processor in target.USABLE_PROCESSORS]
+    return [directory() / f"{name}-{hashlib.sha256(key).hexdigest()[:24]}{_SUFFIX}" for key in keys]
 
 
 def load(path: Path) -> CompileResult | None:
@@ -68,6 +91,16 @@ def save(path: Path, compiled: CompileResult) -> None:
             draft = Path(staging, path.name)
             draft.write_bytes(_checksum(path, payload) + payload)
             draft.replace(path)
+        _evict()
+
+
+def _evict() -> None:
+    """Keep the most recently used kernels that fit the limit. Upgrades leave dead ones behind."""
+    stored, total = contents(), 0
+    for path in sorted(stored, key=lambda path: -max(stored[path].st_atime, stored[path].st_mtime)):
+        total += stored[path].st_size
+        if total > _MOST_BYTES:
+            path.unlink(missing_ok=True)
 
 
 def _checksum(path: Path, payload: bytes) -> bytes:
@@ -75,18 +108,26 @@ def _checksum(path: Path, payload: bytes) -> bytes:
 
 
 @functools.cache
-def _source_digest(module: str) -> str:
+def source_digest(module: str) -> str:
     """Hash a module, and all that it imports from this package, directly or not."""
     sources: dict[Path, str] = {}
-    pending = [Path(sys.modules[module].__file__ or "")]
+    pending = [Path(getattr(sys.modules.get(module), "__file__", None) or "")]
     while pending:
         path = pending.pop()
-        if path in sources or not path.is_file():
-            continue
-        sources[path] = path.read_text(encoding="utf-8")
-        for origin, names in _IMPORT.findall(sources[path]):
-            folder = _SOURCE_ROOT.joinpath(*origin.split("."))
-            pending.append(folder.with_suffix(".py"))
-            if folder.is_dir():
-                pending += [folder / f"{name}.py" for name in re.findall(r"\w+", names)]
+        if path not in sources:
+            sources[path], imported = _read_source(path)
+            pending += imported
     return hashlib.sha256("".join(sorted(sources.values())).encode()).hexdigest()
+
+
+@functools.cache
+def _read_source(path: Path) -> tuple[str, list[Path]]:
+    """The text of a file, if it is one, and the files that its imports may stand for."""
+    text = path.read_text(encoding="utf-8") if path.is_file() else ""
+    imported = []
+    for origin, names in _IMPORT.findall(text):
+        folder = _SOURCE_ROOT.joinpath(*origin.split("."))
+        imported.append(folder.with_suffix(".py"))
+        if folder.is_dir():
+            imported += [folder / f"{name}.py" for name in re.findall(r"\w+", names)]
+    return text, imported

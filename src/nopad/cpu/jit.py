@@ -9,8 +9,13 @@ Only an entry point is optimised and turned into machine code, once, together wi
 Left to itself, Numba does both again at every level of the call tree.
 """
 
+import contextlib
+import functools
 import logging
-from collections.abc import Callable
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
@@ -131,6 +136,9 @@ class EntryPoint:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
+        self.name = f"{function.__module__}.{function.__qualname__}"
+        # Hashed on import: an upgrade may replace the files while this process runs the old code.
+        self._sources = cache.source_digest(function.__module__)
         self.versions: dict[tuple[Any, ...], Any] = {}
         self._entries: dict[bytes, Callable[..., Any]] = {}
 
@@ -144,15 +152,15 @@ class EntryPoint:
 
     def version(self, signature: tuple[Any, ...]) -> Any:
         """The code for these argument types: from memory, from the disk, or newly compiled."""
-        with global_compiler_lock:
+        with global_compiler_lock, _deferring_ctrl_c():
             if signature not in self.versions:
-                module, name = self.function.__module__, self.function.__qualname__
-                path = cache.path_for(module, name, signature)
-                compiled = cache.load(path)
+                paths = cache.paths_for(self.name, self._sources, signature)
+                compiled = next(filter(None, map(cache.load, paths)), None)
                 if compiled is None:
-                    _log.info("compiling %s.%s, to be cached in %s", module, name, path.parent)
+                    _announce_cold_start()
+                    _log.debug("compiling %s", self.name)
                     compiled = _compile(self.function, signature)
-                    cache.save(path, compiled)
+                    cache.save(paths[0], compiled)
                 self.versions[signature] = compiled
             return self.versions[signature]
 
@@ -160,6 +168,33 @@ class EntryPoint:
 def serial(function: Callable[..., Any]) -> EntryPoint:
     """Mark a function that Python calls directly. It may return numbers, but no array."""
     return EntryPoint(function)
+
+
+@contextlib.contextmanager
+def _deferring_ctrl_c() -> Iterator[None]:
+    """LLVM calls back into Python, where a KeyboardInterrupt is lost and leaves code half made."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    presses = []
+    signal.signal(signal.SIGINT, lambda *press: presses.append(press))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if presses:
+            handler(*presses[0])
+
+
+@functools.cache
+def _announce_cold_start() -> None:
+    # A warning, since Python shows nothing less by default, and the pause looks like a hang.
+    if cache.is_writable():
+        outlook = "Later runs will load them from %s."
+    else:
+        outlook = "So will every run, since %s cannot be written: set NOPAD_CACHE_DIR."
+    _log.warning(f"Cold start: compiling nopad's kernels as needed. {outlook}", cache.directory())
 
 
 def _canonical(kind: Any) -> Any:
@@ -172,3 +207,12 @@ def _canonical(kind: Any) -> Any:
         members = [_canonical(member) for member in kind]
         return types.BaseTuple.from_types(members, getattr(kind, "instance_class", None))
     return kind
+
+
+if hasattr(os, "register_at_fork"):
+    # A fork waits for a compilation on another thread, or the child could never take the lock.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )

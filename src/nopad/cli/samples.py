@@ -1,0 +1,243 @@
+"""Small calls that between them reach every kernel. `warm` and `info --check` both run them."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import nopad
+from nopad.ops.rnn.api import recur
+from nopad.ops.rnn.options import parse_options
+from nopad.ops.rnn.shapes import Network
+from nopad.ops.sequence.pool import MODES
+from nopad.tensors.arrays import Array, HostArray, is_torch, namespace, to_torch
+from nopad.tensors.csr import Csr
+from nopad.tensors.ragged import Ragged
+from nopad.tensors.sparse import is_sparse, to_scipy
+
+DTYPES = ("float32", "float64")
+_LENGTHS = (5, 0, 8, 1, 3)
+_WIDTH = 7
+
+
+class Inputs:
+    """Makes arguments, the same ones each time: tensors on `device`, or without one, NumPy's."""
+
+    def __init__(self, dtype: str, device: str | None) -> None:
+        self.leaves: list[Any] = []
+        self._dtype, self._device = dtype, device
+        self._rng = np.random.default_rng(0)
+
+    def place(self, array: HostArray) -> Array:
+        return array if self._device is None else to_torch(array).to(self._device)
+
+    def floats(self, *shape: int) -> Array:
+        array = self.place(self._rng.uniform(-1, 1, shape).astype(self._dtype))
+        if is_torch(array):
+            self.leaves.append(array.requires_grad_())
+        return array
+
+    def rows(self, width: int = _WIDTH) -> Ragged:
+        return Ragged.from_lengths(self.floats(sum(_LENGTHS), width), _LENGTHS)
+
+    def ids(self, low: int = 0, lengths: tuple[int, ...] = _LENGTHS) -> Ragged:
+        values = self._rng.integers(low, _WIDTH, sum(lengths))
+        return Ragged.from_lengths(self.place(values), lengths)
+
+    def labels(self) -> Ragged:
+        return self.ids(1, tuple(length // 2 for length in _LENGTHS))
+
+    def chain(self) -> tuple[Array, Array, Array]:
+        return self.floats(_WIDTH, _WIDTH), self.floats(_WIDTH), self.floats(_WIDTH)
+
+    def csr(self, index_dtype: Any) -> Any:
+        rows, columns = np.nonzero(self._rng.random((_WIDTH, _WIDTH)) < 0.4)
+        indptr = np.searchsorted(rows, np.arange(_WIDTH + 1)).astype(index_dtype)
+        csr = Csr(indptr, columns.astype(index_dtype), self.floats(len(rows)), (_WIDTH, _WIDTH))
+        if self._device is None:
+            return to_scipy(csr)
+        from nopad.tensors.sparse_torch import to_tensor
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+            return to_tensor(csr)
+
+
+Sample = Callable[[Inputs], Any]
+
+
+class Outcome(NamedTuple):
+    results: list[HostArray]
+    gradients: list[HostArray]  # of every float input; none for NumPy
+
+
+def evaluate(sample: Sample, dtype: str, device: str | None = None) -> Outcome:
+    """Run a sample forward and, given a torch device, backward."""
+    inputs = Inputs(dtype, device)
+    results = list(_arrays_in(sample(inputs)))
+    gradients = []
+    if live := [result for result in results if is_torch(result) and result.requires_grad]:
+        upstream = [Inputs(dtype, device).floats(*result.shape).detach() for result in live]
+        autograd = namespace(live[0]).autograd
+        gradients = autograd.grad(live, inputs.leaves, upstream, materialize_grads=True)
+    return Outcome(*([_on_host(x) for x in _arrays_in(part)] for part in (results, gradients)))
+
+
+def _arrays_in(tree: Any) -> Iterator[Array]:
+    if isinstance(tree, Ragged):
+        yield from (tree.values, *tree.lod)
+    elif isinstance(tree, list | tuple):
+        for item in tree:
+            yield from _arrays_in(item)
+    elif tree is not None:
+        yield nopad.to_format(tree, "dense") if is_sparse(tree) else tree
+
+
+def _on_host(array: Any) -> HostArray:
+    return array.numpy(force=True) if is_torch(array) else np.asarray(array)
+
+
+def _weights(make: Inputs, mode: str, projection: int = 0, **options: Any) -> dict[str, Array]:
+    network = Network(parse_options("sample", mode, options), 1, 2, _WIDTH, 6, projection, True)
+    return {name: make.floats(*shape) for name, shape in network.shapes(0).items()}
+
+
+def _recurrent(make: Inputs, mode: str, projection: int = 0, **options: Any) -> Any:
+    weights = _weights(make, mode, projection, **options)
+    return recur("sample", mode, make.rows(), None, weights, **options)
+
+
+def _frozen(make: Inputs) -> Any:
+    return nopad.FrozenRNN("lstm", _weights(make, "lstm")).with_cells(make.rows())
+
+
+def _module(make: Inputs) -> Any:
+    """Unlike the other samples, it has several layers, and weights in cuDNN's own buffer."""
+    x = make.rows()
+    if not is_torch(x.values):
+        return None
+    module = nopad.nn.LSTM(_WIDTH, 6, 2, bidirectional=True).to(x.values.device, x.values.dtype)
+    for parameter in module.parameters():
+        parameter.data.copy_(make.floats(*parameter.shape).detach())
+        make.leaves[-1] = parameter
+    return module(x)
+
+
+def _stream(make: Inputs) -> Any:
+    stream = nopad.CTCStream(beam=4)
+    stream.feed(make.floats(5, _WIDTH))
+    return stream.hypotheses()
+
+
+def _take(make: Inputs) -> Any:
+    ids = make.ids()
+    return (
+        [nopad.take(make.floats(_WIDTH, 3), ids, sparse_grad=sparse) for sparse in (False, True)],
+        nopad.take(make.floats(3, _WIDTH), ids.values, axis=1),
+        [nopad.take(make.place(np.arange(_WIDTH, dtype=f"i{size}")), ids) for size in (1, 2, 4, 8)],
+    )
+
+
+def _for_each_index_dtype(sample: Callable[[Inputs, Any], Any]) -> Sample:
+    return lambda make: [sample(make, dtype) for dtype in (np.int32, np.int64)]
+
+
+def _sparse_by_dense(make: Inputs, index_dtype: Any) -> Any:
+    def product(**options: Any) -> Any:
+        return nopad.dot(make.csr(index_dtype), make.floats(_WIDTH, 3), **options)
+
+    return (
+        product(),
+        product(sparse_grad=True),
+        product(transpose_a=True),
+        product(transpose_a=True, out_format="row_sparse"),
+        product(out_format="csr"),
+    )
+
+
+def _dense_by_sparse(make: Inputs, index_dtype: Any) -> Any:
+    def product(**options: Any) -> Any:
+        return nopad.dot(make.floats(3, _WIDTH), make.csr(index_dtype), **options)
+
+    return product(), product(transpose_b=True), product(out_format="csr")
+
+
+def _sparse_by_sparse(make: Inputs, index_dtype: Any) -> Any:
+    return [
+        nopad.dot(make.csr(index_dtype), make.csr(index_dtype), transpose_a=a, transpose_b=b)
+        for a in (False, True)
+        for b in (False, True)
+    ]
+
+
+def _formats(make: Inputs, index_dtype: Any) -> Any:
+    rows = nopad.to_format(make.csr(index_dtype), "row_sparse")
+    return rows, nopad.to_format(rows, "csr"), nopad.to_format(make.floats(3, 2), "csr")
+
+
+def _split_and_merge(make: Inputs) -> Any:
+    mask = np.arange(len(_LENGTHS)) % 2 == 0
+    parts = nopad.sequence_split(make.rows(), mask)
+    return parts, nopad.sequence_merge(*parts, mask)
+
+
+def _steps(make: Inputs) -> Any:
+    table = nopad.rank_table(x := make.rows())
+    steps = nopad.to_steps(x, table)
+    return steps, nopad.from_steps(steps, table)
+
+
+FAMILIES: dict[str, dict[str, Sample]] = {
+    "rnn": {
+        "LSTM": partial(_recurrent, mode="lstm"),
+        "LSTM, peepholes": partial(_recurrent, mode="lstm", projection=3, peepholes=True),
+        "GRU": partial(_recurrent, mode="gru"),
+        "GRU, reset before": partial(_recurrent, mode="gru", reset_after=False),
+        "RNN": partial(_recurrent, mode="rnn_tanh"),
+        "FrozenRNN": _frozen,
+        "nn.LSTM": _module,
+    },
+    "ctc": {
+        "ctc_loss": lambda make: nopad.ctc_loss(make.rows(), make.labels()),
+        "ctc_align": lambda make: nopad.ctc_align(make.rows(), make.labels()),
+        "ctc_greedy_decode": lambda make: nopad.ctc_greedy_decode(make.rows()),
+        "ctc_beam_search": lambda make: nopad.ctc_beam_search(make.rows(), beam=4, n_best=2),
+        "CTCStream": _stream,
+        "edit_distance": lambda make: nopad.edit_distance(make.ids(), make.labels()),
+    },
+    "crf": {
+        "crf_loss": lambda make: nopad.crf_loss(make.rows(), make.ids(), *make.chain()),
+        "crf_loss, unknown tags": lambda make: nopad.crf_loss(
+            make.rows(), make.ids(-1), *make.chain(), unknown_tag=-1
+        ),
+        "crf_marginals": lambda make: nopad.crf_marginals(make.rows(), *make.chain()),
+        "crf_decode": lambda make: nopad.crf_decode(make.rows(), *make.chain()),
+        "crf_nbest": lambda make: nopad.crf_nbest(make.rows(), *make.chain(), n_best=2),
+    },
+    "take": {
+        "take": _take,
+        "take, CSR": _for_each_index_dtype(
+            lambda make, dtype: nopad.take(make.csr(dtype), make.ids().values)
+        ),
+    },
+    "dot": {
+        "dot, CSR x dense": _for_each_index_dtype(_sparse_by_dense),
+        "dot, dense x CSR": _for_each_index_dtype(_dense_by_sparse),
+        "dot, CSR x CSR": _for_each_index_dtype(_sparse_by_sparse),
+        "to_format": _for_each_index_dtype(_formats),
+    },
+    "sequence": {
+        "sequence_pool": lambda make: [nopad.sequence_pool(make.rows(), mode) for mode in MODES],
+        "sequence_softmax": lambda make: [nopad.sequence_softmax(make.rows(n)) for n in (1, 3)],
+        "sequence_reverse": lambda make: nopad.sequence_reverse(make.rows()),
+        "sequence_expand": lambda make: nopad.sequence_expand(make.rows(), make.labels()),
+        "sequence_concat": lambda make: nopad.sequence_concat([make.rows(), make.rows()]),
+        "sequence_split, sequence_merge": _split_and_merge,
+        "to_steps, from_steps": _steps,
+        "broadcast_tensors": lambda make: nopad.broadcast_tensors(
+            make.floats(3, 1), make.floats(2)
+        ),
+    },
+}
