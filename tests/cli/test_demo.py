@@ -73,12 +73,20 @@ def test_files_as_people_save_them(data, tmp_path):
     assert lexicon.read(tmp_path / "words") == ENTRIES
 
 
+def test_some_words_may_hold_punctuation(tmp_path):
+    (tmp_path / "words").write_text('1,000  TH AW Z AH N D\n,COMMA  K AA M AH\n"QUOTE  K W OW T\n')
+    assert list(lexicon.read(tmp_path / "words")) == ["1,000", ",comma", '"quote']
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
         (None, "neither train.txt nor train.txt.gz"),
         (b"", "holds no words"),
         (b"A  AH\nB\n", "line 2: 'B' has no phonemes"),
+        (TEXT.replace("  ", ",").encode(), "line 1: 'READ,R' looks like CSV"),
+        (TEXT.replace("  ", ";").encode(), "line 1: 'READ;R' looks like CSV"),
+        (b'\n"READ"\t"R IY D"\n', "line 2: '\"READ\"' looks like CSV"),
         (TEXT.encode("latin-1"), "line 3: the text is not UTF-8"),
         (gzip.compress(TEXT.encode(), mtime=0)[:-9], "damaged gzip"),
     ],

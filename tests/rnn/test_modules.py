@@ -157,6 +157,10 @@ def test_bad_input():
         lstm(torch.zeros(3, 6), (torch.zeros(1, 1, 5),) * 2)
     with pytest.raises(TypeError, match="a Ragged, a PackedSequence or a tensor, not list"):
         lstm([torch.zeros(3, 6)])
+    with pytest.raises(TypeError, match=r"input is a nested tensor.*Ragged.from_nested"):
+        lstm(_ragged().to_nested())
+    with pytest.raises(TypeError, match="the state h must hold numbers"):
+        lstm(torch.zeros(3, 6), ("h", "c"))
     with pytest.raises(ValueError, match=r"input_size must be .* = 15, but is 6"):
         nopad.nn.GRU(6, 5, preprojected=True)
     with pytest.raises(ValueError, match="reverse=True is for one direction"):
@@ -165,3 +169,10 @@ def test_bad_input():
     x.offsets[2] = 99
     with pytest.raises(ValueError, match="sequence 2 runs from 99 to 10"):
         lstm(x)
+
+
+def test_a_weight_set_to_none_is_missing():
+    lstm = nopad.nn.LSTM(6, 5)
+    lstm.bias_hh_l0 = None
+    with pytest.raises(ValueError, match=r"'bias_hh_l0', of shape \(20,\), is missing"):
+        lstm(_ragged())

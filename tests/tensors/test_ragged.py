@@ -159,7 +159,8 @@ def test_an_empty_item_sets_neither_dtype_nor_row_shape(kind):
     for row in (2**40 + 1, [1, 2]):
         joined = Ragged.from_list([kind([]), kind([row]), []])
         assert (joined.values.dtype, as_lists(joined)) == (kind(row).dtype, [[], [row], []])
-    assert type(Ragged.from_list([[], kind([])]).values) is type(kind([]))
+    empty = kind(np.empty(0, np.int32))
+    assert Ragged.from_list([[], empty]).values.dtype == empty.dtype
 
 
 def test_levels_in_one_list_are_refused_with_the_remedy(kind):

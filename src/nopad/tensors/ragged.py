@@ -300,7 +300,7 @@ def _join(op: str, items: list[Any]) -> Array:
     # An empty list has no dtype or row shape of its own, nor has the array or tensor made of one.
     typed = (
         {i: array for i, array in enumerate(arrays) if array.shape != (0,)}
-        or {i: array for i, array in enumerate(arrays) if is_torch(array)}
+        or {i: array for i, array in enumerate(arrays) if hasattr(items[i], "dtype")}
         or dict(enumerate(arrays))
     )
     if not typed:
