@@ -19,7 +19,6 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
     """`torch.compiler.disable`, put off until the compiler is loaded, which takes seconds."""
     disabled: list[Callable[P, R]] = []
 
-    @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if "torch._dynamo" not in sys.modules:
             return function(*args, **kwargs)
@@ -29,4 +28,4 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
 
     # The compiler limits the variants of each code object, so wrappers must not share one.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return call
+    return functools.wraps(function)(call)
