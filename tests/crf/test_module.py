@@ -112,3 +112,11 @@ def test_bad_input():
     ]:
         with pytest.raises(error, match=pattern):
             call()
+
+
+def test_half_emissions_beside_float32_parameters_do_not_overflow():
+    ours, theirs = (module.float() for module in twins())
+    emissions, tags = 3000 * torch.randn(20, 3, 5).half(), torch.randint(5, (20, 3))
+    likelihood = ours(emissions, tags)
+    assert likelihood < -torch.finfo(torch.half).max
+    torch.testing.assert_close(likelihood, theirs(emissions.float(), tags))

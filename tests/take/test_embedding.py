@@ -1,3 +1,4 @@
+import pickle
 import sys
 
 import pytest
@@ -126,3 +127,13 @@ if rank == 0:
 def test_distributed_data_parallel(run_python, tmp_path):
     output = run_python("-c", TWO_RANKS, tmp_path / "store", GLOO_SOCKET_IFNAME="lo")
     assert output.strip() == "[0.5, 0.5, 0.0, 2.0]"
+
+
+def test_pickles_name_the_public_path():
+    assert b"nopad.nn.embedding" not in pickle.dumps(Embedding(3, 2))
+
+
+def test_nested_ids_work_as_in_torch():
+    table, ids = Embedding(3, 2), [torch.tensor([1]), torch.tensor([0, 2])]
+    vectors = table(torch.nested.nested_tensor(ids, layout=torch.jagged))
+    assert torch.equal(vectors.values(), table.weight[[1, 0, 2]])

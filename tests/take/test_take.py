@@ -123,3 +123,14 @@ def test_dense_arrays_load_neither_torch_nor_sparse_scipy(run_python):
         "import sys, nopad; nopad.take([1], [0]); print({'torch', 'scipy.sparse'} & {*sys.modules})"
     )
     assert run_python("-c", code).strip() == "set()"
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.complex32])
+def test_dtypes_that_numpy_lacks(dtype):
+    a = torch.tensor([[1.0, 2.0], [3.0, 4.0]]).to(dtype).requires_grad_()
+    taken = nopad.take(a, [1, 1])
+    assert taken.dtype == dtype
+    assert taken.tolist() == [[3, 4], [3, 4]]
+    taken.backward(taken.detach())
+    assert a.grad.tolist() == [[0, 0], [6, 8]]

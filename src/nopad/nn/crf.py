@@ -87,6 +87,11 @@ class CRF(torch.nn.Module):
             padded_tags = to_torch(as_array("CRF", "tags", tags))
             check_shape("CRF", "tags", padded_tags, *emissions.shape[:2])
             tags = rows.with_values(self._kept_rows(padded_tags, kept))
+        # As in pytorch-crf, half emissions beside float32 parameters give a float32 total.
+        values = to_torch(rows.values)
+        if values.is_floating_point():
+            dtype = torch.promote_types(values.dtype, self.transitions.dtype)
+            rows = rows if dtype == values.dtype else rows.with_values(values.to(dtype))
         likelihoods = -crf_loss(rows, tags, *self._scores())  # type: ignore[arg-type]
         if reduction == "none":
             return likelihoods

@@ -22,9 +22,13 @@ class Embedding(torch.nn.Embedding):
         Ragged(float32[3, 8], torch, cpu, lengths=[2, 1])
     """
 
+    __module__ = "nopad.nn"  # pickles name the public path, which never moves
+
     def forward(self, input: Any) -> Any:
         if isinstance(input, Ragged):
             return input.with_values(self._look_up(input.values))
+        if isinstance(input, torch.Tensor) and input.is_nested:
+            return super().forward(input)  # only torch can keep the identity of its ragged axis
         return self._look_up(input)
 
     def _look_up(self, ids: Any) -> torch.Tensor:

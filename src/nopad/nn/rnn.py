@@ -12,6 +12,7 @@ from nopad.ops.rnn.shapes import describe, split_state
 from nopad.tensors.checks import as_array, check_choice, check_shape
 from nopad.tensors.packed import packed_plan
 from nopad.tensors.ragged import Ragged, trusted
+from nopad.tensors.uncompiled import uncompiled
 
 
 class _Recurrent(torch.nn.RNNBase):
@@ -76,6 +77,7 @@ class _Recurrent(torch.nn.RNNBase):
         op, dropout = type(self).__name__, self.dropout if self.training else 0.0
         return api.run(op, self._options, x, hx, self._weights(), dropout, with_cells)
 
+    @uncompiled
     def _run_packed(self, packed: Any, hx: Any, with_cells: bool) -> tuple[Any, Any, Any]:
         order = None if packed.sorted_indices is None else packed.sorted_indices.cpu().numpy()
         offsets, host_rows = packed_plan(packed.batch_sizes.numpy(), order)

@@ -12,15 +12,18 @@ Lexicon = dict[str, list[tuple[str, ...]]]
 """The pronunciations of each word."""
 
 _VARIANT = re.compile(r"(?<=.)\(\d+\)$")  # as in "read(2)"
+_CSV_FIELD = re.compile(r'.[,;].|^".*"$')
 
 
 def read(path: Path) -> Lexicon:
     lexicon: Lexicon = {}
+    first_entry = ""
     for number, line in enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), 1):
         fields = line.partition(" #")[0].split()
         if not fields or fields[0] == "#" or fields[0].startswith(";;;"):
             continue
         word, *phonemes = fields
+        first_entry = first_entry or f"{path}, line {number}: {word!r}"
         if not phonemes:
             raise ValueError(
                 f"{path}, line {number}: {word!r} has no phonemes. "
@@ -29,6 +32,11 @@ def read(path: Path) -> Lexicon:
         lexicon.setdefault(_VARIANT.sub("", word).lower(), []).append(tuple(phonemes))
     if not lexicon:
         raise ValueError(f"{path} holds no words.")
+    if all(map(_CSV_FIELD.search, lexicon)):
+        raise ValueError(
+            f"{first_entry} looks like CSV, as does every other line. "
+            "Put spaces or tabs between a word and its phonemes, with no quotes."
+        )
     return lexicon
 
 

@@ -12,6 +12,7 @@ from nopad.ops.crf import cpu
 from nopad.tensors.arrays import Array, full, is_torch, like, to_host, to_torch
 from nopad.tensors.checks import as_floats, as_int, as_integers, check_shape, in_dtype_of
 from nopad.tensors.ragged import Ragged, check_ragged
+from nopad.tensors.uncompiled import uncompiled
 
 
 class ScoredPath(NamedTuple):
@@ -61,6 +62,8 @@ def crf_loss(
     check_shape(op, "tags.values", labels, scores[0].shape[0])
     if unknown_tag is not None:
         unknown_tag = as_int(op, "unknown_tag", unknown_tag)
+        if not -(2**63) <= unknown_tag < 2**63:
+            raise ValueError(f"{op}: unknown_tag must fit int64, but is {unknown_tag}.")
     if is_torch(scores[0]):
         from nopad.ops.crf import autograd
 
@@ -127,6 +130,7 @@ def crf_marginals(
     return emissions.with_values(in_dtype_of(marginals, emissions.values))
 
 
+@uncompiled
 def crf_nbest(
     emissions: Ragged,
     transitions: Array,

@@ -4,7 +4,7 @@ import numpy as np
 
 from nopad.tensors.arrays import Array, HostArray
 from nopad.tensors.checks import first_outside
-from nopad.tensors.offsets import sequence_of, to_lengths
+from nopad.tensors.offsets import check_offsets, sequence_of, to_lengths
 
 
 def check_same_lengths(offsets: HostArray, tag_offsets: HostArray) -> None:
@@ -16,6 +16,7 @@ def check_same_lengths(offsets: HostArray, tag_offsets: HostArray) -> None:
             f"crf_loss: tags has {len(tag_offsets) - 1} sequences, but emissions has "
             f"{len(offsets) - 1}. {remedy}"
         )
+    check_offsets("crf_loss", "tags.offsets", tag_offsets[:1], 0)
     lengths, tag_lengths = to_lengths(offsets), to_lengths(tag_offsets)
     bad = np.argmax(lengths != tag_lengths)
     raise ValueError(

@@ -7,6 +7,7 @@ from nopad.ops.ctc.cpu import viterbi
 from nopad.tensors.arrays import Array, is_torch, like, to_host
 from nopad.tensors.checks import in_dtype_of
 from nopad.tensors.ragged import Ragged, check_ragged
+from nopad.tensors.uncompiled import uncompiled
 
 
 class Alignment(NamedTuple):
@@ -16,6 +17,7 @@ class Alignment(NamedTuple):
     confidences: Ragged  # per label, its mean probability over its span
 
 
+@uncompiled
 def ctc_align(logits: Ragged, labels: Ragged, *, blank: int = 0) -> Alignment:
     """Find the most probable path that spells each sequence's labels, with no pruning.
 

@@ -6,6 +6,7 @@ from nopad.ops.ctc.cpu import distance, greedy, loss
 from nopad.tensors.arrays import Array, is_torch, like, to_host, to_torch
 from nopad.tensors.checks import in_dtype_of
 from nopad.tensors.ragged import Ragged, check_ragged, trusted
+from nopad.tensors.uncompiled import uncompiled
 
 
 def ctc_loss(
@@ -60,6 +61,7 @@ def ctc_loss(
     return in_dtype_of(losses, logits.values)
 
 
+@uncompiled
 def ctc_greedy_decode(logits: Ragged, *, blank: int = 0) -> Ragged:
     """Take the best class of each frame, then merge runs and drop blanks.
 
@@ -90,6 +92,7 @@ def ctc_greedy_decode(logits: Ragged, *, blank: int = 0) -> Ragged:
     return trusted(like(labels, scores), [*logits.lod[:-1], offsets])
 
 
+@uncompiled
 def edit_distance(hypotheses: Ragged, references: Ragged) -> Array:
     """The fewest insertions, deletions and substitutions that turn each sequence into its partner.
 

@@ -2,11 +2,13 @@
 
 from typing import Any, NamedTuple
 
+from nopad.cpu import memory
 from nopad.ops.ctc.checks import as_scores
 from nopad.ops.ctc.cpu.beam import Stream, search
 from nopad.tensors.arrays import Array, HostArray, is_torch, to_host, to_torch
 from nopad.tensors.checks import as_int, check_shape
 from nopad.tensors.ragged import Ragged, check_ragged
+from nopad.tensors.uncompiled import uncompiled
 
 
 class Hypothesis(NamedTuple):
@@ -15,6 +17,7 @@ class Hypothesis(NamedTuple):
     frames: Array  # where each label begins, strictly rising
 
 
+@uncompiled
 def ctc_beam_search(
     logits: Ragged, *, beam: int = 16, n_best: int = 1, blank: int = 0
 ) -> list[list[Hypothesis]]:
@@ -64,17 +67,20 @@ class CTCStream:
 
     __module__ = "nopad"
 
+    @uncompiled
     def __init__(self, *, beam: int = 16, n_best: int = 1, blank: int = 0) -> None:
         self._beam, self._n_best = _as_widths("CTCStream", beam, n_best)
         self._blank = as_int("CTCStream", "blank", blank, least=0)
         self.reset()
 
+    @uncompiled
     def reset(self) -> None:
         """Start a new sequence."""
         self._stream = Stream(self._beam)
         self._classes: int | str = "classes"
         self._device = None
 
+    @uncompiled
     def feed(self, logits: Array) -> None:
         """Take the next `(frames, classes)` scores."""
         scores, blank = as_scores("CTCStream.feed", logits, self._blank)
@@ -82,6 +88,7 @@ class CTCStream:
         self._classes, self._device = scores.shape[1], _device_of(scores)
         self._stream.feed(to_host(scores), blank)
 
+    @uncompiled
     def hypotheses(self) -> list[Hypothesis]:
         """The best hypotheses so far. Later frames may change any part of them."""
         return _hypotheses(self._stream.best(self._n_best), self._device)
@@ -89,6 +96,7 @@ class CTCStream:
 
 def _as_widths(op: str, beam: int, n_best: int) -> tuple[int, int]:
     beam, n_best = as_int(op, "beam", beam, least=1), as_int(op, "n_best", n_best, least=1)
+    memory.check_fits(8 * beam)
     if n_best > beam:
         raise ValueError(f"{op}: n_best is {n_best}, but beam is only {beam}. Widen the beam.")
     return beam, n_best

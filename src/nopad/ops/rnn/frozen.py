@@ -14,10 +14,11 @@ from nopad.ops.rnn.cpu.layout import Layout, layout_of
 from nopad.ops.rnn.cpu.weights import Packed, by_direction, pack_for_forward
 from nopad.ops.rnn.options import parse_options
 from nopad.ops.rnn.shapes import describe, split_state, state_shapes
-from nopad.tensors.arrays import Array, HostArray, is_traced, like, namespace, to_host, to_torch
+from nopad.tensors.arrays import Array, HostArray, like, to_host, to_torch
 from nopad.tensors.checks import as_array, as_floats, check_shape, in_dtype_of
 from nopad.tensors.offsets import check_offsets
 from nopad.tensors.ragged import Ragged, check_ragged
+from nopad.tensors.uncompiled import uncompiled
 
 _PICKLE_VERSION = 1
 _IDLE_WORKSPACES = 8
@@ -47,6 +48,7 @@ class FrozenRNN:
 
     __module__ = "nopad"  # pickles name the public path, which never moves
 
+    @uncompiled
     def __init__(self, mode: str, weights: Mapping[str, Array], **options: Any) -> None:
         op = "FrozenRNN"
         parsed = parse_options(op, mode, options)
@@ -62,6 +64,7 @@ class FrozenRNN:
         self._on_devices: dict[Any, dict[str, Array]] = {}
         self._workspaces: deque[tuple[Any, Workspace]] = deque(maxlen=_IDLE_WORKSPACES)
 
+    @uncompiled
     def __call__(self, x: Ragged, state: Any = None) -> tuple[Ragged, Any]:
         """Run the innermost sequences of `x`, whose values are `(rows, inputs)`.
 
@@ -75,6 +78,7 @@ class FrozenRNN:
         y, _, state = self._run_ragged("FrozenRNN", x, state, False)
         return x.with_values(y), state
 
+    @uncompiled
     def with_cells(self, x: Ragged, state: Any = None) -> tuple[Ragged, Ragged, Any]:
         """As a call, but also return the last LSTM layer's cell state at every step."""
         op = "FrozenRNN.with_cells"
@@ -82,6 +86,7 @@ class FrozenRNN:
         y, cells, state = self._run_ragged(op, x, state, True)
         return x.with_values(y), x.with_values(cells), state
 
+    @uncompiled
     def step(self, x_t: Array, state: Any = None) -> tuple[Array, Any]:
         """Advance independent streams by one step each; `x_t` is `(streams, inputs)`."""
         op = "FrozenRNN.step"
@@ -114,8 +119,6 @@ class FrozenRNN:
             sequences = len(values) if offsets is None else len(offsets) - 1
             h, c = check_call(op, self._network, values, sequences, h, c)
             run = self._run_on_gpu if on_gpu(values) else self._run_on_host
-            if is_traced(values):  # its caches have no place in a compiled graph
-                run = namespace(values).compiler.disable(run)
             results = run(values, offsets, h, c, with_cells)
             y, cells, h, c = [in_dtype_of(like(result, values), x) for result in results]
         return y, cells, (h, c) if mode == "lstm" else h

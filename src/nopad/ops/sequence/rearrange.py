@@ -130,7 +130,9 @@ def sequence_merge(
     mask = _as_mask(op, mask, joined.values, "items")
     items = plan("merged_items", joined.values, mask, *[part.items for part in parts.values()])
     merged = gather(op, joined, items, permutes=True)
-    if not len(outer):
+    if not isinstance(outer, list | tuple):
+        raise TypeError(f"{op}: outer must be a list of offsets, not {type(outer).__name__}.")
+    if not outer:
         return merged.result()
     try:
         return Ragged(merged.values, *outer, *merged.lod)

@@ -15,6 +15,7 @@ from nopad.tensors import offsets as plans
 from nopad.tensors.arrays import Array, HostArray, to_host
 from nopad.tensors.checks import as_int
 from nopad.tensors.ragged import Ragged, check_lod, check_ragged
+from nopad.tensors.uncompiled import uncompiled
 
 
 class RankTable:
@@ -37,14 +38,17 @@ class RankTable:
         for array in (self.order, self.lengths, self.batch_sizes):
             array.setflags(write=False)
 
+    @uncompiled
     def reorder(self, x: Array | Ragged) -> Array | Ragged:
         """Put rows or outermost sequences, one per ranked sequence, in the table's order."""
         return self._permute("RankTable.reorder", x, self.order)
 
+    @uncompiled
     def restore(self, x: Array | Ragged) -> Array | Ragged:
         """Undo `reorder`."""
         return self._permute("RankTable.restore", x, _inverse(self.order))
 
+    @uncompiled
     def shrink(self, state: Array | Ragged, step: int) -> Array | Ragged:
         """Of a state in the table's order, view the part whose sequences have a step `step`."""
         op = "RankTable.shrink"
@@ -82,6 +86,7 @@ class RankTable:
         return self._lod[-1][self.order][ranks] + steps
 
 
+@uncompiled
 def rank_table(x: Ragged, *, level: int = 0) -> RankTable:
     """Rank the sequences of a level by length, for `to_steps` and `from_steps`.
 
@@ -98,6 +103,7 @@ def rank_table(x: Ragged, *, level: int = 0) -> RankTable:
     return RankTable(lod[: level + 1])
 
 
+@uncompiled
 def to_steps(x: Ragged, table: RankTable) -> list[Array | Ragged]:
     """Split into time steps: step t holds child t of each sequence that has one, in rank order.
 
@@ -127,6 +133,7 @@ def to_steps(x: Ragged, table: RankTable) -> list[Array | Ragged]:
     return [Batch(part, tuple(step[0])).result() for part, step in zip(parts, steps, strict=True)]
 
 
+@uncompiled
 def from_steps(steps: Iterable[Array | Ragged], table: RankTable) -> Ragged:
     """Undo `to_steps`, restoring the order and the levels that the table was built from.
 

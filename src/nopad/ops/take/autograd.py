@@ -10,8 +10,16 @@ from nopad.ops.take import cpu
 from nopad.ops.take.indices import resolve
 from nopad.tensors.sparse_torch import row_sparse_tensor
 
-# NumPy lacks this dtype, and converting a whole table would cost far more than the look-up.
-_COPIED_AS = {torch.bfloat16: torch.int16}
+# NumPy lacks these dtypes, and converting a whole table would cost far more than the look-up.
+_COPIED_AS = {
+    torch.bfloat16: torch.int16,
+    torch.complex32: torch.int32,
+    torch.float8_e4m3fn: torch.int8,
+    torch.float8_e4m3fnuz: torch.int8,
+    torch.float8_e5m2: torch.int8,
+    torch.float8_e5m2fnuz: torch.int8,
+    torch.float8_e8m0fnu: torch.int8,
+}
 
 
 def take(
@@ -52,7 +60,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     (indices,), (axis, mode, sparse_grad, *options) = ctx.saved_tensors, ctx.options
-    wide = upstream.to(torch.promote_types(upstream.dtype, torch.float32))
+    narrow = upstream.float() if upstream.itemsize == 1 else upstream  # float8 has no promotion
+    wide = narrow.to(torch.promote_types(narrow.dtype, torch.float32))
     if sparse_grad:
         rows, values = _sparse_gradient(wide, indices, ctx.shape, mode, *options)
         gradient = row_sparse_tensor(values.to(upstream.dtype), rows, ctx.shape)
