@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from nopad.cpu import simd, target, vecmath
-from nopad.cpu.gemm import Rows, multiply, padded, panel_width
+from nopad.cpu.gemm import Rows, leading, multiply, padded, panel_width
 from nopad.cpu.jit import serial
 from nopad.cpu.packing import flat, pack, pack_transposed
 from nopad.cpu.simd import lanes, load, store
@@ -85,7 +85,9 @@ def _product(a, a_at, b, b_transposed, panels, c, c_at):
     for column in range(0, c.shape[1], width):
         pack_transposed(b_transposed, column, b.shape[1] - column, panels[1][column * depth :])
     rows = Rows(flat(c), c_at, 0)
-    multiply(rows, rows, Rows(flat(a), a_at, 0), 1, panels[0], len(a_at), depth, c.shape[1])
+    multiply(
+        rows, rows, Rows(flat(a), a_at, 0), 1, panels[0], len(a_at), depth, leading(c.shape[1])
+    )
 
 
 @both_dtypes

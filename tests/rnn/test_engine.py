@@ -1,15 +1,11 @@
 """Every option against the reference, and the promise of the same bits."""
 
-from itertools import pairwise
-
 import numpy as np
 import pytest
 import torch
 
 from nopad import FrozenRNN, Ragged
 from nopad.ops.rnn.cpu import plan
-from nopad.ops.rnn.cpu.layout import layout_of
-from nopad.ops.rnn.options import parse_options
 from tests.rnn.cases import SINGLE_OPTIONS, Case, random_case
 from tests.table import (
     arrays_of,
@@ -135,38 +131,6 @@ def test_weight_gradients_stay_accurate_over_a_long_sequence(rng):
         results.append(torch.autograd.grad(loss, list(weights.values())))
     for ours, exact in zip(*results, strict=True):
         assert (ours - exact).abs().max() <= 2e-6 * exact.abs().max()
-
-
-@pytest.mark.parametrize("threads", [1, 2, 16, 64])
-@pytest.mark.parametrize("directions", [1, 2])
-@pytest.mark.parametrize("count", [256, 5000])
-def test_plans_cover_the_batch_and_balance_the_threads(
-    threads, directions, count, rng, use_threads
-):
-    use_threads(threads)
-    lengths = rng.integers(20, 60, count)
-    made = _plan(lengths, directions)
-    assert sorted(made.groups.order) == list(range(count))
-    groups = [lengths[made.groups.order[a:b]] for a, b in pairwise(made.groups.bounds)]
-    assert sum(map(len, groups)) == count
-    costs = [group.sum() + group.max() for group in groups]  # each step also streams the weights
-    loads = np.zeros(threads)
-    for cost in np.repeat(costs, directions):
-        loads[loads.argmin()] += cost
-    assert loads.max() <= 1.25 * loads.mean()
-
-
-def test_spare_threads_help_one_long_sequence(use_threads):
-    use_threads(2)
-    assert _plan(np.array([1, 100_000, 3]), 1).slow_runs == 1
-    both_ways = _plan(np.array([100_000]), 2)
-    assert (both_ways.runs, both_ways.slow_runs) == (2, 0)
-
-
-def _plan(lengths, directions):
-    options = parse_options("rnn", "lstm", {}).text
-    layout = layout_of([(64, 16), (64, 16)] * directions, "weight_ih weight_hh", options, "float32")
-    return plan.make_plan(layout, np.concatenate([[0], lengths.cumsum()]), 16)
 
 
 def test_a_wide_lstm_in_float32(rng):

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nopad.cpu import target
-from nopad.cpu.jit import subroutine
-from nopad.cpu.simd import fma, lanes, load, prefetch, store
+from nopad.cpu.jit import inline, subroutine
+from nopad.cpu.simd import fma, lanes, load, minimum, prefetch, store, where
 from nopad.cpu.tracing import Variable, loop, traced, when
 from nopad.tensors.arrays import HostArray
 
@@ -35,6 +35,27 @@ class Rows(NamedTuple):
     shift: int
 
 
+class Columns(NamedTuple):
+    """Columns `first` to `last` of each of `blocks` blocks, which start `block` columns apart.
+
+    All are whole panels, so that no tile has an edge to handle.
+    """
+
+    first: int
+    last: int
+    blocks: int
+    block: int
+    descending: bool  # alternating this begins each product with what the last left in cache
+
+
+class _Order(NamedTuple):
+    columns: Columns
+    width: int
+    per_block: int
+    panels: int
+    reciprocal: int
+
+
 def panel_width(dtype: Any) -> int:
     return PANEL_VECTORS * target.VECTOR_BYTES // np.dtype(dtype).itemsize
 
@@ -45,36 +66,45 @@ def padded(size: int, dtype: Any) -> int:
     return -(-size // width) * width
 
 
+@traced
+def _column_of(order: _Order, panel: Any) -> Any:
+    """The first column of the panel that is visited `panel`-th."""
+    columns = order.columns
+    panel = minimum(panel, order.panels - 1)
+    panel = where(columns.descending, order.panels - 1 - panel, panel)
+    block = (panel * order.reciprocal) >> 32  # a division would outlast a shallow tile
+    return block * columns.block + columns.first + (panel - block * order.per_block) * order.width
+
+
 def _tile(height: int, span: int) -> Callable[..., None]:
     """Make the tile of `height` rows by `span` panels, whose sums all stay in registers."""
 
-    def tile(c: Rows, start: Rows, a: Rows, a_step: Any, b: Any, place: Any) -> None:
-        row, column, b_at, b_panel, b_ahead, depth = place
-        width = lanes(b)
-        vectors = range(span * PANEL_VECTORS)
+    def tile(c: Rows, start: Rows, a: Rows, a_step: Any, b: Any, order: _Order, place: Any) -> None:
+        row, panel, depth, first_k, count, ahead = place
+        size = lanes(b)
+        panels = [_column_of(order, panel + p) for p in range(span)]
+        vectors = list(product(panels, range(0, PANEL_VECTORS * size, size)))
         sums = [
-            [Variable(load(start.data, first + v * width)) for v in vectors]
-            for first in (start.at[row + r] + start.shift + column for r in range(height))
+            [Variable(load(start.data, first + column + part)) for column, part in vectors]
+            for first in (start.at[row + r] + start.shift for r in range(height))
         ]
-        a_at = [a.at[row + r] + a.shift for r in range(height)]
-        with loop(depth) as k:
-            weight_at = [
-                b_at + b_panel * panel + (k * PANEL_VECTORS + part) * width
-                for panel, part in product(range(span), range(PANEL_VECTORS))
-            ]
+        a_at = [a.at[row + r] + a.shift + first_k * a_step for r in range(height)]
+        with loop(count) as k:
+            below = (first_k + k) * (PANEL_VECTORS * size)
+            b_at = [column * depth + below + part for column, part in vectors]
             if height > 1:
-                for at in weight_at[:: max(1, _LINE_BYTES // target.VECTOR_BYTES)]:
-                    prefetch(b, at + b_ahead)
+                for at in b_at[:: max(1, _LINE_BYTES // target.VECTOR_BYTES)]:
+                    prefetch(b, at + ahead)
             # Operands are loaded at first use, and the fewer kind is the one held in registers.
             factor = cache(lambda r: a.data[a_at[r] + k * a_step])
-            weight = cache(lambda v: load(b, weight_at[v]))
-            pairs = product(range(height), vectors)
+            weight = cache(lambda v: load(b, b_at[v]))
+            pairs = product(range(height), range(len(vectors)))
             for r, v in sorted(pairs, key=lambda pair: pair[len(vectors) > height]):
                 sums[r][v].value = fma(factor(r), weight(v), sums[r][v].value)
         for r in range(height):
-            first = c.at[row + r] + c.shift + column
-            for v in vectors:
-                store(c.data, first + v * width, sums[r][v].value)
+            first = c.at[row + r] + c.shift
+            for total, (column, part) in zip(sums[r], vectors, strict=True):
+                store(c.data, first + column + part, total.value)
 
     return tile
 
@@ -82,7 +112,8 @@ def _tile(height: int, span: int) -> Callable[..., None]:
 _TILES = {
     (height, span): _tile(height, span)
     for height in range(1, TILE_ROWS + 1)
-    for span in sorted({1, _SPANS[height]})
+    for span in (1, 2, 4)
+    if span <= _SPANS[height]
 }
 
 
@@ -93,39 +124,54 @@ def _run_tile(height: Any, span: Any, *operands: Any) -> None:
             tile(*operands)
 
 
+@inline
+def leading(count: int) -> Columns:
+    return Columns(0, count, 1, 0, False)
+
+
 @subroutine
 def multiply(
-    c: Rows, start: Rows, a: Rows, a_step: int, b: HostArray, rows: int, depth: int, columns: int
+    c: Rows,
+    start: Rows,
+    a: Rows,
+    a_step: int,
+    b: HostArray,
+    rows: int,
+    depth: int,
+    columns: Columns,
 ) -> None:
-    """Set `c = start + a @ b`.
+    """Set `c = start + a @ b`, in the given columns.
 
     Args:
-        c, start: `rows` by `columns`. They may be the same, and all rows of `start` may be one.
+        c, start: They may be the same, and all rows of `start` may be one.
         a: `rows` by `depth`, with `a_step` elements between neighbours in a row.
         b: Flat panels, each `depth` rows of one panel's width.
-        columns: A whole number of panels, so that no tile has an edge to handle.
     """
     width = PANEL_VECTORS * lanes(b)
-    panels, b_panel = columns // width, depth * width
-    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    if tiles == 0:
+    per_block = (columns.last - columns.first) // width
+    if rows == 0 or per_block == 0:
         return
+    order = _Order(columns, width, per_block, per_block * columns.blocks, 2**32 // per_block + 1)
     # Even heights: 8 rows are 4 + 4, since a tile of 2 would wait on its own sums.
-    low, taller = rows // tiles, rows % tiles
-    widest = _SPANS[low]
-    blocks = 1 if tiles == 1 else max(1, (depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK)
-    for block in range(blocks):
-        first = depth * block // blocks
-        count = depth * (block + 1) // blocks - first
-        a_block = Rows(a.data, a.at, a.shift + first * a_step)
-        for strip in range(0, panels, widest):
-            end, row = min(strip + widest, panels), 0
+    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    low, taller = divmod(rows, tiles)
+    layers = 1 if tiles == 1 else max(1, (depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK)
+    for layer in range(layers):
+        first_k = depth * layer // layers
+        count = depth * (layer + 1) // layers - first_k
+        strip, widest = 0, _SPANS[low]
+        while strip < order.panels:
+            while strip + widest > order.panels:
+                widest //= 2
+            end, row = strip + widest, 0
+            ahead = (_column_of(order, end) - _column_of(order, strip)) * depth
             for tile in range(tiles):
                 height = low + (tile < taller)
-                span = _SPANS[height] if end - strip == widest else 1
-                for panel in range(strip, end, span):
-                    b_at = panel * b_panel + first * width
-                    place = (row, panel * width, b_at, b_panel, widest * b_panel, count)
-                    _run_tile(height, span, c, start, a_block, a_step, b, place)
+                panel, span = strip, min(_SPANS[height], widest)
+                while panel < end:
+                    place = row, panel, depth, first_k, count, ahead
+                    _run_tile(height, span, c, start, a, a_step, b, order, place)
+                    panel += span
                 row += height
+            strip = end
         start = c

@@ -30,8 +30,15 @@ def empty(shape: int | tuple[int, ...], dtype: Any) -> HostArray:
     """An uninitialised C-contiguous array, which starts on a cache line unless it is small."""
     dtype = np.dtype(dtype)
     size = dtype.itemsize * (math.prod(map(int, shape)) if isinstance(shape, tuple) else int(shape))
-    if size < _SMALL_BYTES:
-        return np.empty(shape, dtype)
+    return np.empty(shape, dtype) if size < _SMALL_BYTES else _allocate(shape, dtype, size)
+
+
+def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
+    """As `empty`, but on a cache line at any size: for scratch memory that is used many times."""
+    return _allocate(shape, dtype, dtype.itemsize * math.prod(shape))
+
+
+def _allocate(shape: int | tuple[int, ...], dtype: np.dtype[Any], size: int) -> HostArray:
     check_fits(size)
     block = _lease(size) if size in _RECYCLED_BYTES else _aligned_block(size)
     return block[:size].view(dtype).reshape(shape)

@@ -1,5 +1,5 @@
 """The recurrent engine for the CPU.
 
-A task runs one direction of a group of sequences in lockstep, so threads never meet between steps.
+`plan` shares a batch among the threads, as groups of sequences that advance in lockstep.
 One time loop serves every cell, forward, and one backward. `cells` holds all that differs.
 """

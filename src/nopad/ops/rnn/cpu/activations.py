@@ -1,37 +1,48 @@
 """The activations and their derivatives, chosen at run time so that one kernel serves them all."""
 
+from functools import partial
 from typing import Any
 
+from nopad.cpu.gemm import PANEL_VECTORS
 from nopad.cpu.jit import inline, subroutine
 from nopad.cpu.simd import Vector, fma, lanes, load, maximum, minimum, shuffle, store, where
-from nopad.cpu.tracing import traced
+from nopad.cpu.tracing import loop, traced, when
 from nopad.cpu.vecmath import sigmoid, tanh
-from nopad.ops.rnn.cpu.layout import RELU, SIGMOID, TANH
+from nopad.ops.rnn.cpu.layout import IDENTITY, RELU, SIGMOID, TANH, Span
 from nopad.tensors.arrays import HostArray
 
 
+def _load_joined(array: Any, at: Any, count: int) -> Vector:
+    """`count` vectors as one, whose parts LLVM interleaves: a polynomial alone waits on itself."""
+    if count == 1:
+        return load(array, at)
+    half = count // 2 * lanes(array)
+    low, high = (_load_joined(array, start, count // 2) for start in (at, at + half))
+    return shuffle(low, high, range(2 * half))
+
+
 @traced
-def _load_pair(array: Any, at: Any) -> Vector:
-    """Two vectors as one, whose halves LLVM interleaves: a polynomial alone waits on itself."""
-    return shuffle(load(array, at), load(array, at + lanes(array)), range(2 * lanes(array)))
+def _map(kind: Any, source: Any, at: Any, out: Any, out_at: Any, count: Any) -> None:
+    functions = {IDENTITY: lambda x: x, SIGMOID: sigmoid, TANH: tanh, RELU: partial(maximum, 0)}
+    panel = PANEL_VECTORS * lanes(out)
+    paired = count & -(2 * panel)
+    for choice, function in functions.items():
+        with when(kind == choice):
+            with loop(paired >> (2 * panel).bit_length() - 1) as pair:
+                j = pair * (2 * panel)
+                store(out, out_at + j, function(_load_joined(source, at + j, 2 * PANEL_VECTORS)))
+            with when(paired < count):
+                last = _load_joined(source, at + paired, PANEL_VECTORS)
+                store(out, out_at + paired, function(last))
 
 
 @subroutine
 def activate(
-    kind: int, source: HostArray, at: int, out: HostArray, out_at: int, count: int
+    kind: int, source: HostArray, at: int, out: HostArray, out_at: int, units: Span
 ) -> None:
-    """Apply an activation to `count` elements, a whole number of panels. It may work in place."""
-    pairs = range(0, count, 2 * lanes(out))
-    if kind == SIGMOID:
-        for j in pairs:
-            store(out, out_at + j, sigmoid(_load_pair(source, at + j)))
-    elif kind == TANH:
-        for j in pairs:
-            store(out, out_at + j, tanh(_load_pair(source, at + j)))
-    else:
-        for j in pairs:
-            x = _load_pair(source, at + j)
-            store(out, out_at + j, maximum(0, x) if kind == RELU else x)
+    """Apply an activation to some units of the block at `at`. It may work in place."""
+    first, last = units
+    _map(kind, source, at + first, out, out_at + first, last - first)
 
 
 @inline

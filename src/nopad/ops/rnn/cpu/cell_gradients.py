@@ -1,12 +1,11 @@
-"""The pointwise work of each cell on one row, backward.
+"""The pointwise work of each cell on some units of one row, backward.
 
 A step is: `open_row`, the second product if there is one, `close_row`, and the recurrent product.
 `carry` comes in as the gradient of this step's h and c. It leaves as that of the previous step's,
-less what the products then add. `out` is the row's gradient record.
+less what the products then add or, outside a GRU, overwrite. `out` is the row's gradient record.
 """
 
 from nopad.cpu.jit import inline
-from nopad.cpu.packing import clear
 from nopad.cpu.simd import fma, lanes, load, store, where
 from nopad.ops.rnn.cpu.activations import activate, clip, through, was_clipped
 from nopad.ops.rnn.cpu.cells import unclipped_cell
@@ -17,27 +16,35 @@ from nopad.ops.rnn.cpu.layout import (
     LSTM_PROJECTED,
     PLAIN,
     Layout,
+    Span,
 )
 from nopad.tensors.arrays import HostArray
 
 
 @inline
-def open_row(layout: Layout, record: HostArray, carry: HostArray, out: HostArray) -> None:
+def open_row(
+    layout: Layout, record: HostArray, carry: HostArray, out: HostArray, units: Span
+) -> None:
     if layout.cell == LSTM_PROJECTED:
-        for j in range(0, layout.out_block, lanes(out)):
+        for j in range(units[0], units[1], lanes(out)):
             raw = load(record, layout.projected + j)
             d_raw = through(layout.proj_activation, raw, load(carry, j))
             stopped = was_clipped(raw, clip(raw, layout.proj_clip, False))
             store(out, layout.projected + j, where(stopped, 0, d_raw))
     else:
-        _gru_update(layout, record, carry, out)
+        _gru_update(layout, record, carry, out, units)
 
 
 @inline
 def close_row(
-    layout: Layout, vectors: HostArray, record: HostArray, carry: HostArray, out: HostArray
+    layout: Layout,
+    vectors: HostArray,
+    record: HostArray,
+    carry: HostArray,
+    out: HostArray,
+    units: Span,
 ) -> None:
-    columns = range(0, layout.block, lanes(out))
+    columns = range(units[0], units[1], lanes(out))
     if layout.cell == GRU_RESET_BEFORE:
         for j in columns:
             r, d_reset_h = load(record, j), load(out, layout.aux + j)
@@ -49,21 +56,25 @@ def close_row(
             for j in columns:
                 store(out, j, through(layout.candidate_activation, load(record, j), load(carry, j)))
         else:
-            _lstm(layout, vectors, record, carry, out)
-        clear(carry, 0, layout.out_block)  # h reaches these cells through the product alone
+            _lstm(layout, vectors, record, carry, out, units)
 
 
 @inline
 def _lstm(
-    layout: Layout, vectors: HostArray, record: HostArray, carry: HostArray, out: HostArray
+    layout: Layout,
+    vectors: HostArray,
+    record: HostArray,
+    carry: HostArray,
+    out: HostArray,
+    units: Span,
 ) -> None:
     n, c_at, peep, gate = layout.block, layout.out_block, layout.saved, layout.gate_activation
-    columns = range(0, n, lanes(out))
+    columns = range(units[0], units[1], lanes(out))
     # The squashed cell is computed again, in the place that o's gradient then takes.
     for j in columns:
         raw = unclipped_cell(layout, record, j, load(record, layout.saved + c_at + j))
         store(out, 3 * n + j, clip(raw, layout.cell_clip, layout.clip_nan))
-    activate(layout.cell_activation, out, 3 * n, out, 3 * n, n)
+    activate(layout.cell_activation, out, 3 * n, out, 3 * n, units)
     upstream, at = (carry, 0) if layout.cell == LSTM else (out, layout.aux)
     for j in columns:
         i, f = load(record, j), load(record, n + j)
@@ -96,9 +107,11 @@ def _lstm(
 
 
 @inline
-def _gru_update(layout: Layout, record: HostArray, carry: HostArray, out: HostArray) -> None:
+def _gru_update(
+    layout: Layout, record: HostArray, carry: HostArray, out: HostArray, units: Span
+) -> None:
     n, gate = layout.block, layout.gate_activation
-    for j in range(0, n, lanes(out)):
+    for j in range(units[0], units[1], lanes(out)):
         z, new, old = load(record, n + j), load(record, 2 * n + j), load(record, layout.saved + j)
         d_h = load(carry, j)
         if layout.update_keeps_state:

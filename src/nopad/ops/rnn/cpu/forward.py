@@ -1,8 +1,7 @@
 """The forward time loop.
 
 A run goes through its steps in *chunks* of a few dozen rows. The input product of a chunk is done
-in one piece, ahead of its steps, so a thin group still fills the tile. Threads that have no run of
-their own do that product for the slow runs, some chunks ahead, through a ring of records.
+in one piece, ahead of its steps, so a thin group still fills the tile.
 """
 
 from typing import Any, NamedTuple
@@ -10,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nopad.cpu import memory
-from nopad.cpu.atomics import LINE, exchange, read, relax, replace_if
-from nopad.cpu.gemm import Rows, multiply
+from nopad.cpu.crew import NO_PART, Crew, first_part, follow_leader, new_boards, next_part
+from nopad.cpu.gemm import Columns, Rows, multiply, panel_width
 from nopad.cpu.jit import inline
-from nopad.cpu.launch import Task, kernel
+from nopad.cpu.launch import Task, kernel, span
 from nopad.cpu.packing import copy, flat
 from nopad.cpu.simd import lanes, load, store
 from nopad.cpu.threads import Team
@@ -23,63 +22,55 @@ from nopad.ops.rnn.cpu.layout import (
     GRU_RESET_BEFORE,
     LSTM_PROJECTED,
     Layout,
+    Span,
     row_stride,
     tape_width,
 )
-from nopad.ops.rnn.cpu.plan import (
-    Groups,
+from nopad.ops.rnn.cpu.plan import Groups, make_plan
+from nopad.ops.rnn.cpu.runs import (
+    Run,
     count_live,
-    fetch_states,
+    fetch_state,
     length_of,
-    make_plan,
-    return_states,
+    return_state,
     row_of,
+    run_of,
+    units_of,
 )
 from nopad.ops.rnn.cpu.weights import Packed
 from nopad.tensors.arrays import HostArray
 
-_CHUNK_ROWS, _SHARED_CHUNK_ROWS = 96, 24
-_RING = 6
-_CLAIMED, _CONSUMED, _READY = range(3)  # a run's counters of chunks; _READY has one per ring slot
+_CHUNK_ROWS = 96
 _ROW, _X_AT, _RECORD_AT, _STATE_AT, _ZERO = range(5)  # a worker's index vectors
 
 
 class _Scratch(NamedTuple):
-    records: HostArray  # the tape, or else a chunk per worker followed by a ring per slow run
+    records: HostArray  # the tape, or else a chunk per slot
     taped: bool
-    states: HostArray  # (workers, sequences, width)
+    # (slots, 2, sequences, width). Steps write the two in turn, as a crew still reads the last.
+    states: HostArray
     indices: HostArray  # (workers, 5, the most rows in a chunk)
-    progress: HostArray  # (runs, LINE)
-    slow_runs: int
-    chunk_rows: int
+    boards: HostArray
 
 
 class Workspace:
     """The plan and the scratch memory for one batch. It serves the layers in turn."""
 
     def __init__(self, layout: Layout, offsets: HostArray, dtype: Any, taped: bool) -> None:
-        self._plan = plan = make_plan(layout, offsets, layout.inputs)
-        workers, rows, itemsize = plan.team.size, int(offsets[-1]), dtype.itemsize
-        chunk_rows = _SHARED_CHUNK_ROWS if plan.slow_runs else _CHUNK_ROWS
-        capacity = max(min(chunk_rows, rows), plan.largest)
+        self._plan = plan = make_plan(layout, offsets, panel_width(dtype), backward=False)
+        rows, itemsize = int(offsets[-1]), dtype.itemsize
+        capacity = max(min(_CHUNK_ROWS, rows), plan.largest)
         if taped:
             shape = layout.directions * rows, tape_width(layout, itemsize)
         else:
-            shape = (
-                (workers + _RING * plan.slow_runs) * capacity,
-                row_stride(layout.saved, itemsize),
-            )
-        self.records = memory.empty(shape, dtype)
-        state_stride = row_stride(layout.state_width, itemsize)
-        states = memory.empty((workers, plan.largest, state_stride), dtype)
-        indices = np.zeros((workers, 5, capacity), np.int64)
-        indices[:, _STATE_AT] = np.arange(0, capacity * state_stride, state_stride)
-        progress = np.empty((plan.runs, LINE), np.int64)
-        self._scratch = _Scratch(
-            self.records, taped, states, indices, progress, plan.slow_runs, chunk_rows
-        )
-        helpers = min(workers - plan.slow_runs, (_RING - 1) * plan.slow_runs)
-        self._tasks = plan.runs + helpers
+            shape = plan.slots * capacity, row_stride(layout.saved, itemsize)
+        self.records = memory.aligned(shape, dtype)
+        stride = row_stride(layout.state_width, itemsize)
+        states = memory.aligned((plan.slots, 2, plan.largest, stride), dtype)
+        indices = np.zeros((plan.team.size, 5, capacity), np.int64)
+        indices[:, _STATE_AT] = np.arange(0, capacity * stride, stride)
+        boards = new_boards(plan.runs, plan.groups.crew)
+        self._scratch = _Scratch(self.records, taped, states, indices, boards)
 
     def is_outdated(self) -> bool:
         """Whether the thread count has changed since this was planned."""
@@ -99,23 +90,25 @@ class Workspace:
         plan, scratch, rows = self._plan, self._scratch, len(x)
         y = memory.empty((rows, layout.directions * layout.outputs), x.dtype)
         cells = memory.empty((rows, layout.directions * layout.hidden * with_cells), x.dtype)
-        for window in plan.windows:
-            scratch.progress.fill(0)
-            args = layout, weights, plan.groups, scratch, window, x, y, cells, layer, initial, final
-            plan.team.run(_run_forward, self._tasks, *args)
+        for window in range(plan.windows):
+            scratch.boards.fill(0)
+            place = layer, (window, plan.windows)
+            args = layout, weights, plan.groups, scratch, place, x, (y, cells), initial, final
+            plan.team.run(_run_forward, plan.runs * plan.groups.crew, *args)
             initial = final
         return y, cells
 
 
-class _Run(NamedTuple):
-    """What stays the same through one task."""
+class _Step(NamedTuple):
+    """The live rows of one step."""
 
-    groups: Groups
-    members: HostArray
-    direction: int
-    backwards: bool
-    last_step: int
-    indices: HostArray
+    live: int
+    rows: HostArray
+    gates: Rows
+    old: Rows
+    new: Rows
+    zeros: HostArray
+    is_odd: bool
 
 
 @kernel
@@ -125,64 +118,59 @@ def _run_forward(
     weights: Packed,
     groups: Groups,
     scratch: _Scratch,
-    window: tuple[int, int],
+    place: tuple[int, tuple[int, int]],
     x: HostArray,
-    y: HostArray,
-    cells: HostArray,
-    layer: int,
+    outputs: tuple[HostArray, HostArray],
     initial: tuple[HostArray, HostArray],
     final: tuple[HostArray, HostArray],
 ) -> None:
-    runs = len(scratch.progress)
-    is_helper = task.number >= runs
-    number = (task.number - runs) % scratch.slow_runs if is_helper else task.number
-    group, direction = divmod(number, layout.directions)
-    members = groups.order[groups.bounds[group] : groups.bounds[group + 1]]
-    last = min(window[1], length_of(groups, members[0]))
-    backwards = layout.reverse or direction == 1
-    run = _Run(groups, members, direction, backwards, last, scratch.indices[task.worker])
-    progress, states = scratch.progress[number], scratch.states[task.worker]
-    ring, first_slot = 1, task.worker
-    if number < scratch.slow_runs:
-        ring, first_slot = _RING, len(scratch.states) + number * _RING
+    layer, window = place
+    run = run_of(task, layout, groups, window, scratch.boards)
+    crew, indices, states = run.crew, scratch.indices[task.worker], scratch.states[run.slot]
+    own, members = layer * layout.directions + run.direction, len(run.members)
+    if crew.seat == 0:
+        for i in range(members):
+            h, c = initial[0][own, run.members[i]], initial[1][own, run.members[i]]
+            fetch_state(layout, h, c, states[run.first_step & 1, i])
 
-    own = layer * layout.directions + direction
-    if not is_helper:
-        fetch_states(layout, initial[0][own], initial[1][own], members, states)
-    # Two cursors: the next chunk to run, and the next whose input product may be unclaimed.
-    chunk = ahead = spins = 0
-    step = ahead_step = window[0]
-    while (ahead_step if is_helper else step) < last:
-        if not is_helper and read(progress, _READY + chunk % ring) > chunk:
-            end, _ = _list_rows(run, scratch, x, step, first_slot + chunk % ring)
-            _run_steps(layout, weights, run, scratch, step, end, states, y, cells)
-            step, chunk = end, chunk + 1
-            exchange(progress, _CONSUMED, chunk)
-        elif ahead_step < last and ahead < read(progress, _CONSUMED) + ring:
-            ahead_step, count = _list_rows(run, scratch, x, ahead_step, first_slot + ahead % ring)
-            if replace_if(progress, _CLAIMED, ahead, ahead + 1):
-                _project(layout, weights, run, x, scratch.records, count)
-                exchange(progress, _READY + ahead % ring, ahead + 1)
-            ahead += 1
-        else:
-            relax(spins)
-            spins += 1
-    if not is_helper:
-        return_states(layout, states, members, final[0][own], final[1][own])
+    step, goal = run.first_step, follow_leader(crew, 0)
+    while step < run.last_step:
+        end, count = _list_rows(run, scratch, indices, x, step)
+        goal += crew.size
+        part = first_part(crew, goal)
+        while part != NO_PART:
+            rows, units = (0, count), units_of(part, groups.slices, layout.block, x)
+            if groups.slices == 1:
+                rows = span(Task(part, crew.size, 0), count)
+            _project(layout, weights, run, x, flat(scratch.records), indices, rows, units)
+            part = next_part(crew, goal, part)
+        reached = goal
+        if crew.seat < groups.slices:
+            steppers = Crew(crew.board, crew.seat, groups.slices)
+            job = layout, weights, run, scratch, outputs
+            reached = _run_steps(job, steppers, goal, indices, step, end)
+        step, goal = end, reached if groups.slices > 1 else follow_leader(crew, goal)
+
+    if crew.seat == 0:
+        for i in range(members):
+            steps = max(run.first_step, min(length_of(run.offsets, run.members[i]), run.last_step))
+            h, c = final[0][own, run.members[i]], final[1][own, run.members[i]]
+            return_state(layout, states[steps & 1, i], h, c)
 
 
 @inline
-def _list_rows(run: _Run, scratch: _Scratch, x: HostArray, step: int, slot: int) -> tuple[int, int]:
+def _list_rows(
+    run: Run, scratch: _Scratch, indices: HostArray, x: HostArray, step: int
+) -> tuple[int, int]:
     """Fill the index vectors for the chunk that starts at `step`. Return its end, and its rows."""
-    indices, count = run.indices, 0
+    count, capacity = 0, indices.shape[1]
     while step < run.last_step:
-        live = count_live(run.groups, run.members, step)
-        if count and count + live > scratch.chunk_rows:
+        live = count_live(run, step)
+        if count + live > capacity:
             break
         for i in range(live):
-            row = row_of(run.groups, run.members[i], step, run.backwards)
-            in_tape, in_ring = run.direction * len(x) + row, slot * indices.shape[1] + count
-            record = in_tape if scratch.taped else in_ring
+            row = row_of(run, i, step)
+            record = run.direction * len(x) + row if scratch.taped else run.slot * capacity + count
             indices[_ROW, count] = row
             indices[_X_AT, count] = row * x.shape[1]
             indices[_RECORD_AT, count] = record * scratch.records.shape[1]
@@ -193,65 +181,110 @@ def _list_rows(run: _Run, scratch: _Scratch, x: HostArray, step: int, slot: int)
 
 @inline
 def _project(
-    layout: Layout, weights: Packed, run: _Run, x: HostArray, records: HostArray, count: int
+    layout: Layout,
+    weights: Packed,
+    run: Run,
+    x: HostArray,
+    records: HostArray,
+    indices: HostArray,
+    rows: tuple[int, int],
+    units: Span,
 ) -> None:
-    """Start the gates of a chunk: the bias plus the input product."""
-    x_at, record_at = run.indices[_X_AT], run.indices[_RECORD_AT]
-    bias = Rows(weights.vectors[run.direction], run.indices[_ZERO], 0)
+    """Start the gates of some of a chunk: the bias plus the input product."""
+    x_at, record_at = indices[_X_AT][rows[0] : rows[1]], indices[_RECORD_AT][rows[0] :]
+    bias = Rows(weights.vectors[run.direction], indices[_ZERO], 0)
     if layout.inputs:
-        gates, packed = Rows(flat(records), record_at, 0), weights.input[run.direction]
-        multiply(gates, bias, Rows(flat(x), x_at, 0), 1, packed, count, layout.inputs, layout.aux)
+        gates, packed = Rows(records, record_at, 0), weights.input[run.direction]
+        columns = Columns(units[0], units[1], layout.gates, layout.block, False)
+        multiply(gates, bias, Rows(flat(x), x_at, 0), 1, packed, len(x_at), layout.inputs, columns)
         return
-    for i in range(count):
+    for i in range(len(x_at)):
         for gate in range(layout.gates):
             at = x_at[i] + (run.direction * layout.gates + gate) * layout.hidden
-            for j in range(0, layout.block, lanes(x)):
+            for j in range(units[0], units[1], lanes(x)):
                 column = gate * layout.block + j
                 given = load(x, at + j, layout.hidden - j)
                 store(records, record_at[i] + column, load(bias.data, column) + given)
 
 
 @inline
-def _run_steps(
-    layout: Layout,
-    weights: Packed,
-    run: _Run,
-    scratch: _Scratch,
-    first: int,
-    last: int,
-    states: HostArray,
-    y: HostArray,
-    cells: HostArray,
-) -> None:
-    records, direction, n = flat(scratch.records), run.direction, layout.block
-    vectors, recurrent = weights.vectors[direction], weights.recurrent[direction]
-    h = Rows(flat(states), run.indices[_STATE_AT], 0)
+def _run_steps(job: Any, crew: Crew, goal: int, indices: HostArray, first: int, last: int) -> int:
+    """Run the steps of a chunk, and return the crew's goal after them."""
+    layout, weights, run, scratch, outputs = job
+    records, states = flat(scratch.records), scratch.states[run.slot]
     done = 0
-    for step in range(first, last):
-        live = count_live(run.groups, run.members, step)
-        at = run.indices[_RECORD_AT][done:]
-        gates = Rows(records, at, 0)
-        multiply(gates, gates, h, 1, recurrent, live, layout.outputs, layout.recurrent_gates * n)
-        for i in range(live):
-            if scratch.taped:
-                copy(states[i], 0, records, at[i] + layout.saved, layout.state_width)
-            open_row(layout, vectors, records[at[i] :], states[i])
-
-        if layout.cell >= LSTM_PROJECTED:
-            # The GRU that resets first adds to its n. The others fill a block from its bias.
-            source = h if layout.cell == GRU_RESET_AFTER else Rows(records, at, layout.aux)
-            shift = layout.aux if layout.cell == GRU_RESET_AFTER else layout.projected
-            out, start = Rows(records, at, shift), Rows(vectors, run.indices[_ZERO], shift)
-            if layout.cell == GRU_RESET_BEFORE:
-                out = start = Rows(records, at, 2 * n)
-            second = weights.second[direction]
-            multiply(out, start, source, 1, second, live, layout.hidden, layout.out_block)
-            for i in range(live):
-                close_row(layout, records[at[i] :], states[i])
-
-        for i in range(live):
-            place = run.indices[_ROW, done + i] * layout.directions + direction
-            copy(states[i], 0, y, place * layout.outputs, layout.outputs)
-            if cells.shape[1]:
-                copy(states[i], layout.out_block, cells, place * layout.hidden, layout.hidden)
+    for number in range(first, last):
+        live, parity = count_live(run, number), number & 1
+        old = Rows(flat(states[parity]), indices[_STATE_AT], 0)
+        new = Rows(flat(states[1 - parity]), indices[_STATE_AT], 0)
+        gates = Rows(records, indices[_RECORD_AT][done:], 0)
+        step = _Step(live, indices[_ROW][done:], gates, old, new, indices[_ZERO], parity == 1)
+        for stage in range(layout.stages):
+            goal += crew.size
+            part = first_part(crew, goal)
+            while part != NO_PART:
+                units = units_of(part, crew.size, layout.block, records)
+                out_units = units_of(part, crew.size, layout.out_block, records)
+                if stage == 0:
+                    _open(layout, weights, run.direction, step, units)
+                if stage == layout.stages - 1:
+                    if layout.cell >= LSTM_PROJECTED:
+                        _close(layout, weights, run.direction, step, out_units)
+                    _emit(layout, run.direction, step, units, out_units, scratch.taped, outputs)
+                part = next_part(crew, goal, part)
         done += live
+    return goal
+
+
+@inline
+def _open(layout: Layout, weights: Packed, direction: int, step: _Step, units: Span) -> None:
+    gates, old, new, packed = step.gates, step.old, step.new, weights.recurrent[direction]
+    columns = Columns(units[0], units[1], layout.recurrent_gates, layout.block, step.is_odd)
+    multiply(gates, gates, old, 1, packed, step.live, layout.outputs, columns)
+    for i in range(step.live):
+        record, at = gates.data[gates.at[i] :], old.at[i]
+        open_row(layout, weights.vectors[direction], record, old.data[at:], new.data[at:], units)
+
+
+@inline
+def _close(layout: Layout, weights: Packed, direction: int, step: _Step, units: Span) -> None:
+    gates, old, new = step.gates, step.old, step.new
+    # The GRU that resets first adds to its n. The others fill a block from its bias.
+    source = old if layout.cell == GRU_RESET_AFTER else Rows(gates.data, gates.at, layout.aux)
+    shift = layout.aux if layout.cell == GRU_RESET_AFTER else layout.projected
+    out = Rows(gates.data, gates.at, shift)
+    start = Rows(weights.vectors[direction], step.zeros, shift)
+    if layout.cell == GRU_RESET_BEFORE:
+        out = start = Rows(gates.data, gates.at, 2 * layout.block)
+    columns = Columns(units[0], units[1], 1, 0, step.is_odd)
+    multiply(out, start, source, 1, weights.second[direction], step.live, layout.hidden, columns)
+    for i in range(step.live):
+        at = old.at[i]
+        close_row(layout, gates.data[gates.at[i] :], old.data[at:], new.data[at:], units)
+
+
+@inline
+def _emit(
+    layout: Layout,
+    direction: int,
+    step: _Step,
+    units: Span,
+    out_units: Span,
+    taped: bool,
+    outputs: tuple[HostArray, HostArray],
+) -> None:
+    """Write a step's results, and to the tape the state from which it started."""
+    (y, cells), (first_c, last_c), (first_h, last_h) = outputs, units, out_units
+    for i in range(step.live):
+        h_at, c_at = step.new.at[i] + first_h, step.new.at[i] + layout.out_block + first_c
+        place = step.rows[i] * layout.directions + direction
+        count = min(last_h, layout.outputs) - first_h
+        copy(step.new.data, h_at, y, place * layout.outputs + first_h, count)
+        if cells.shape[1]:
+            count = min(last_c, layout.hidden) - first_c
+            copy(step.new.data, c_at, cells, place * layout.hidden + first_c, count)
+        if taped:
+            shift = step.gates.at[i] + layout.saved - step.old.at[i]
+            copy(step.old.data, h_at, step.gates.data, shift + h_at, last_h - first_h)
+            if layout.state_width > layout.out_block:
+                copy(step.old.data, c_at, step.gates.data, shift + c_at, last_c - first_c)

@@ -14,7 +14,7 @@ from nopad.ops.rnn.cpu.layout import (
     Layout,
     layout_of,
 )
-from nopad.ops.rnn.cpu.products import Columns, input_gradient, weight_gradient
+from nopad.ops.rnn.cpu.products import Operand, input_gradient, weight_gradient
 from nopad.ops.rnn.cpu.weights import (
     Weights,
     by_direction,
@@ -100,26 +100,26 @@ def _weight_gradients(
     out = {role: memory.empty(weight.shape, x.dtype) for role, weight in weights.items()}
     w_input, w_recurrent, w_second = matrices(layout, out)
     assert w_recurrent is not None
-    gates, previous_h = Columns(records, 0), Columns(tape, layout.saved)
+    gates, previous_h = Operand(records, 0), Operand(tape, layout.saved)
 
     def sums_only(first: int, count: int) -> HostArray:
         nothing = np.empty((count, layout.hidden, 0), x.dtype)
-        return weight_gradient(Columns(records, first), previous_h, nothing)
+        return weight_gradient(Operand(records, first), previous_h, nothing)
 
     b_ih = (
         sums_only(0, layout.gates)
         if w_input is None
-        else weight_gradient(gates, Columns(x, 0), w_input)
+        else weight_gradient(gates, Operand(x, 0), w_input)
     )
     weight_gradient(gates, previous_h, w_recurrent)
     b_hh = b_ih.copy()
     if w_second is not None:
         first, source = {
-            LSTM_PROJECTED: (layout.projected, Columns(tape, layout.aux)),
+            LSTM_PROJECTED: (layout.projected, Operand(tape, layout.aux)),
             GRU_RESET_AFTER: (layout.aux, previous_h),
-            GRU_RESET_BEFORE: (2 * layout.block, Columns(tape, layout.aux)),
+            GRU_RESET_BEFORE: (2 * layout.block, Operand(tape, layout.aux)),
         }[layout.cell]
-        sums = weight_gradient(Columns(records, first), source, w_second)
+        sums = weight_gradient(Operand(records, first), source, w_second)
         if layout.cell == GRU_RESET_AFTER:
             b_hh[2:] = sums
     if "bias_ih" in out:

@@ -24,6 +24,9 @@ PLAIN, LSTM, LSTM_PROJECTED, GRU_RESET_AFTER, GRU_RESET_BEFORE = range(5)
 IDENTITY, SIGMOID, TANH, RELU = map(ACTIVATIONS.index, ("identity", "sigmoid", "tanh", "relu"))
 _LINE_BYTES = 64
 
+Span = tuple[int, int]
+"""Some of a block's units, from the first to one past the last, in whole panels."""
+
 
 class Layout(NamedTuple):
     cell: int
@@ -34,6 +37,7 @@ class Layout(NamedTuple):
     outputs: int  # the width of h
     gates: int
     recurrent_gates: int  # those in a step's first product: a GRU's n waits for the second
+    stages: int  # 2 if the second product needs the first's result for every unit
     block: int  # `hidden`, padded
     out_block: int  # `outputs`, padded
     state_width: int  # h and then c, padded
@@ -76,6 +80,7 @@ def _layout_of(shapes: tuple[tuple[int, ...], ...], roles: str, text: str, dtype
         outputs=outputs,
         gates=gates,
         recurrent_gates=2 if options.mode == "gru" else gates,
+        stages=2 if cell in (LSTM_PROJECTED, GRU_RESET_BEFORE) else 1,
         block=block,
         out_block=out_block,
         state_width=out_block + block * (options.mode == "lstm"),

@@ -1,159 +1,187 @@
-"""How a batch is shared among threads: sequences in groups, and steps in windows."""
+"""How a batch is shared among threads.
+
+Sequences are cut into *groups* that advance in lockstep, and each direction of a group is a *run*.
+Threads with a run each never meet. When sequences are few or uneven, a *crew* of threads shares a
+run instead, each with its slice of the units, and so of the weights; they meet at every step.
+"""
 
 import math
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from nopad.cpu.jit import inline, serial
-from nopad.cpu.packing import copy, copy_padded
+from nopad.cpu.jit import inline, serial, subroutine
 from nopad.cpu.threads import Team
 from nopad.ops.rnn.cpu.layout import Layout
 from nopad.tensors.arrays import HostArray
 
-_USUAL_GROUP, _LARGEST_GROUP = 64, 192
-# A step streams all the recurrent weights, however few rows are live. This is that cost in rows.
-_ROWS_PER_STEP = 1
-_NANOSECONDS_PER_WINDOW = 150_000_000
+_USUAL_GROUP, _LARGEST_GROUP = 96, 128
+_LARGEST_CREW = 16
+_NANOSECONDS_PER_WINDOW = 200_000_000
+
+# The cost model. It only chooses between plans, which all give the same bits.
 _MULTIPLY_ADDS_PER_NANOSECOND = 40
+_POINTWISE_DEPTH = 32  # a gate's activation costs as much as this many multiply-adds
+_ROWS_PER_STEP = 2  # a step streams all the recurrent weights, however few rows are live
+_NANOSECONDS_PER_MEETING = 200  # for each member of the crew
+_NANOSECONDS_PER_SHARED_UNIT = 0.25  # the cores of a crew read each other's results
 
 
 class Groups(NamedTuple):
-    """Group g is `order[bounds[g]:bounds[g + 1]]`. Each of its directions is a *run*, a task."""
+    """Group g is `order[bounds[g]:bounds[g + 1]]`."""
 
     offsets: HostArray
     order: HostArray  # longest first, so the live sequences of a group are always a prefix
     bounds: HostArray
+    crew: int  # the tasks of each run
+    slices: int  # either `crew`, or 1 if only the input product is worth sharing
 
 
 class Plan(NamedTuple):
     team: Team
     nanoseconds: float  # of a window
-    windows: list[tuple[int, int]]  # ranges of steps; Ctrl-C is noticed between them
+    windows: int  # each takes every run some steps further; Ctrl-C is noticed between them
     groups: Groups
     largest: int  # the most sequences in a group
     runs: int
-    slow_runs: int  # the first runs are so long that other threads should help them
+
+    @property
+    def slots(self) -> int:
+        """How many runs need scratch memory of their own."""
+        return self.runs if self.groups.crew > 1 else self.team.size
 
 
-def make_plan(layout: Layout, offsets: HostArray, inputs: int) -> Plan:
-    """Plan a pass in which each row is also multiplied by `inputs` columns of input weights."""
+class _Costs(NamedTuple):
+    """In nanoseconds, for one direction."""
+
+    input_row: float
+    recurrent_row: float
+    shared_row: float
+    meetings_per_step: int
+
+
+def make_plan(layout: Layout, offsets: HostArray, width: int, backward: bool) -> Plan:
+    """Plan the time loop, forward or backward, for panels of the given width."""
+    per_depth = layout.gates * layout.block / _MULTIPLY_ADDS_PER_NANOSECOND
+    costs = _Costs(
+        input_row=0.0 if backward else per_depth * layout.inputs,
+        recurrent_row=per_depth * (layout.outputs + _POINTWISE_DEPTH),
+        shared_row=_NANOSECONDS_PER_SHARED_UNIT * (layout.aux if backward else layout.outputs),
+        meetings_per_step=layout.stages + backward,
+    )
     negated = offsets[:-1] - offsets[1:]
     order = negated.argsort(kind="stable")
     lengths = -negated[order]
-    per_row = layout.gates * layout.block * (inputs + layout.outputs + 32)
-    nanoseconds = layout.directions * int(offsets[-1]) * per_row / _MULTIPLY_ADDS_PER_NANOSECOND
-    windows = _windows(lengths, math.ceil(nanoseconds / _NANOSECONDS_PER_WINDOW))
-    nanoseconds /= len(windows)
+    rows, longest = int(offsets[-1]), int(lengths[0]) if len(lengths) else 0
+    nanoseconds = layout.directions * _cost(costs, rows, longest, 1, 1)
     team = Team(nanoseconds)
 
-    # As many runs as a multiple of the threads, so that all finish together.
-    unit = team.size // math.gcd(team.size, layout.directions)
-    wanted = unit * math.ceil(len(order) / (unit * _USUAL_GROUP))
     bounds = np.empty(len(order) + 1, np.int64)
-    count, largest, slow = _cut(lengths, wanted, team.size / layout.directions, bounds)
-    groups = Groups(offsets, order, bounds[: count + 1])
-    runs, slow_runs = count * layout.directions, slow * layout.directions
-    return Plan(team, nanoseconds, windows, groups, largest, runs, slow_runs)
-
-
-def _windows(lengths: HostArray, count: int) -> list[tuple[int, int]]:
-    """Cut the steps into about `count` ranges that hold equally many rows."""
-    longest = int(lengths[0]) if len(lengths) else 0
-    if count <= 1:
-        return [(0, longest)]
-    rows_so_far = np.cumsum(len(lengths) - np.cumsum(np.bincount(lengths))[:-1])
-    cuts = np.searchsorted(rows_so_far, np.linspace(0, rows_so_far[-1], count + 1)[1:-1])
-    return list(pairwise(sorted({0, *cuts.tolist(), longest})))
+    limits = team.size, layout.directions, layout.block // width
+    count, largest, crew, slices, slowest = _choose(lengths, costs, limits, bounds)
+    windows = max(1, min(longest, math.ceil(slowest / _NANOSECONDS_PER_WINDOW)))
+    if windows > 1:
+        team = Team(nanoseconds := nanoseconds / windows)
+    groups = Groups(offsets, order, bounds[: count + 1], crew, slices)
+    return Plan(team, nanoseconds, windows, groups, largest, count * layout.directions)
 
 
 @inline
-def _fill(lengths: HostArray, limit: int, bounds: HostArray) -> int:
-    """Fill groups in turn, each up to a cost of `limit`, and return how many it takes."""
-    count = cost = bounds[0] = 0
-    for i in range(len(lengths)):
-        if i == 0 or cost + lengths[i] > limit or i - bounds[count - 1] == _LARGEST_GROUP:
-            count += 1
-            cost = lengths[i] * _ROWS_PER_STEP
-        cost += lengths[i]
-        bounds[count] = i + 1
-    return count
+def _cost(costs: _Costs, rows: int, steps: int, crew: int, slices: int) -> float:
+    """How long a run takes."""
+    total = rows * costs.input_row / crew
+    total += (rows + steps * _ROWS_PER_STEP) * costs.recurrent_row / slices
+    if slices > 1:
+        total += steps * costs.meetings_per_step * slices * _NANOSECONDS_PER_MEETING
+    return total + (rows * costs.shared_row if crew > 1 else 0)
 
 
 @serial
-def _cut(
-    lengths: HostArray, wanted: int, threads: float, bounds: HostArray
-) -> tuple[int, int, int]:
+def _choose(
+    lengths: HostArray, costs: _Costs, limits: tuple[int, int, int], bounds: HostArray
+) -> tuple[int, int, int, int, float]:
+    """Try every size of crew, and leave the groups of the best in `bounds`.
+
+    Returns:
+        The number of groups, the size of the largest, the crew, its slices, and the slowest run.
+    """
+    threads, directions, panels = limits
+    best = math.inf, 1, 1
+    for crew in range(1, min(threads, _LARGEST_CREW) + 1):
+        count = _cut(lengths, costs, threads // crew, directions, bounds)
+        for slices in (1, crew):
+            # Sharing the input product alone is no use where there is none.
+            if slices <= panels and (slices == crew or costs.input_row > 0):
+                slowest, total = _survey(lengths, costs, bounds[: count + 1], crew, slices)
+                # The members with the most panels set the pace.
+                uneven = math.ceil(panels / slices) * slices / panels
+                time = uneven * max(slowest, total * directions / (threads // crew))
+                if time < best[0]:
+                    best = time, crew, slices
+    _, crew, slices = best
+    count = _cut(lengths, costs, threads // crew, directions, bounds)
+    largest = 0
+    for group in range(count):
+        largest = max(largest, bounds[group + 1] - bounds[group])
+    return (
+        count,
+        largest,
+        crew,
+        slices,
+        _survey(lengths, costs, bounds[: count + 1], crew, slices)[0],
+    )
+
+
+@inline
+def _survey(
+    lengths: HostArray, costs: _Costs, bounds: HostArray, crew: int, slices: int
+) -> tuple[float, float]:
+    """The time of the slowest group, and of all together."""
+    slowest = total = 0.0
+    for group in range(len(bounds) - 1):
+        rows = 0
+        for i in range(bounds[group], bounds[group + 1]):
+            rows += lengths[i]
+        time = _cost(costs, rows, lengths[bounds[group]], crew, slices)
+        slowest, total = max(slowest, time), total + time
+    return slowest, total
+
+
+@subroutine
+def _cut(lengths: HostArray, costs: _Costs, crews: int, directions: int, bounds: HostArray) -> int:
     """Cut sorted lengths into groups such that the costliest is as cheap as can be.
 
     Neighbours in length stay together, so that a group keeps its height almost to the end.
-    Returns the number of groups, the size of the largest, and how many leading ones are slow.
     """
-    low = high = 0
+    # As many runs as a multiple of the crews, so that all finish together.
+    unit = max(1, crews // directions) if crews % directions == 0 else crews
+    wanted = unit * max(1, len(lengths) // (unit * _USUAL_GROUP))
+    low = high = 0.0
     for length in lengths:
-        high += length * (1 + _ROWS_PER_STEP)
-    while low < high:
-        middle = (low + high) // 2
-        if _fill(lengths, middle, bounds) <= wanted:
+        high += _cost(costs, length, length, 1, 1)
+    while wanted > 1 and high - low > 0.005 * high:
+        middle = (low + high) / 2
+        if _fill(lengths, costs, middle, len(lengths), bounds) <= wanted:
             high = middle
         else:
-            low = middle + 1
-    count = _fill(lengths, low, bounds)
-    rows = largest = slow = 0
-    for length in lengths:
-        rows += length
-    for group in range(count):
-        largest = max(largest, bounds[group + 1] - bounds[group])
-        own = 0
-        for i in range(bounds[group], bounds[group + 1]):
-            own += lengths[i]
-        if slow == group and threads >= 1 and own * threads > 1.3 * rows:
-            slow += 1
-    return count, largest, slow
+            low = middle
+    return _fill(lengths, costs, high, _LARGEST_GROUP, bounds)
 
 
 @inline
-def length_of(groups: Groups, sequence: int) -> int:
-    return groups.offsets[sequence + 1] - groups.offsets[sequence]
-
-
-@inline
-def count_live(groups: Groups, members: HostArray, step: int) -> int:
-    """How many of a group's sequences are longer than `step`."""
-    low, high = 0, len(members)
-    while low < high:
-        middle = (low + high) // 2
-        if length_of(groups, members[middle]) > step:
-            low = middle + 1
-        else:
-            high = middle
-    return low
-
-
-@inline
-def row_of(groups: Groups, sequence: int, step: int, backwards: bool) -> int:
-    offsets = groups.offsets
-    return offsets[sequence + 1] - 1 - step if backwards else offsets[sequence] + step
-
-
-@inline
-def fetch_states(
-    layout: Layout, h: HostArray, c: HostArray, members: HostArray, states: HostArray
-) -> None:
-    """Copy a group's rows of `h` and `c` to a worker's own padded `states`."""
-    cell, cell_block = c.shape[1], layout.state_width - layout.out_block
-    for i in range(len(members)):
-        at = i * states.shape[1]
-        copy_padded(h, members[i] * layout.outputs, layout.outputs, states, at, layout.out_block)
-        copy_padded(c, members[i] * cell, cell, states, at + layout.out_block, cell_block)
-
-
-@inline
-def return_states(
-    layout: Layout, states: HostArray, members: HostArray, h: HostArray, c: HostArray
-) -> None:
-    for i in range(len(members)):
-        at = i * states.shape[1]
-        copy(states, at, h, members[i] * layout.outputs, layout.outputs)
-        copy(states, at + layout.out_block, c, members[i] * c.shape[1], c.shape[1])
+def _fill(lengths: HostArray, costs: _Costs, limit: float, largest: int, bounds: HostArray) -> int:
+    """Fill groups in turn, each up to a cost of `limit`, and split those with too many members."""
+    count = first = bounds[0] = 0
+    while first < len(lengths):
+        last, rows = first + 1, lengths[first]
+        while last < len(lengths):
+            rows += lengths[last]
+            if _cost(costs, rows, lengths[first], 1, 1) > limit:
+                break
+            last += 1
+        pieces = (last - first + largest - 1) // largest
+        for piece in range(1, pieces + 1):
+            count += 1
+            bounds[count] = first + (last - first) * piece // pieces
+        first = last
+    return count

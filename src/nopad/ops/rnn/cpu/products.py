@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nopad.cpu import memory
-from nopad.cpu.gemm import PANEL_VECTORS, Rows, multiply, padded, panel_width
+from nopad.cpu.gemm import PANEL_VECTORS, Rows, leading, multiply, padded, panel_width
 from nopad.cpu.jit import inline
 from nopad.cpu.launch import Task, kernel, span
 from nopad.cpu.packing import clear, copy, flat, pack
@@ -57,12 +57,12 @@ def _input_gradient(
     for direction in range(len(records)):
         gates = Rows(flat(records[direction]), at[0], first * records.shape[2])
         columns = packed.shape[1] // depth
-        multiply(sums, sums, gates, 1, packed[direction], last - first, depth, columns)
+        multiply(sums, sums, gates, 1, packed[direction], last - first, depth, leading(columns))
     for row in range(first, last):
         copy(sums.data, sums.at[row - first], d_x, row * inputs, inputs)
 
 
-class Columns(NamedTuple):
+class Operand(NamedTuple):
     """The columns of a matrix from `first` on."""
 
     matrix: HostArray
@@ -80,7 +80,7 @@ class _Scratch(NamedTuple):
     product_at: HostArray
 
 
-def weight_gradient(gates: Columns, source: Columns, out: HostArray) -> HostArray:
+def weight_gradient(gates: Operand, source: Operand, out: HostArray) -> HostArray:
     """Set `out[g, u, n]` to the sum over rows of unit u of gate g times column n of `source`.
 
     Returns the plain sums over rows of the units, `(gates, size)`: the gradient of a bias.
@@ -121,8 +121,8 @@ def _panel_span(number: int, total: int, size: int, width: int) -> tuple[int, in
 @kernel
 def _weight_gradient(
     task: Task,
-    gates: Columns,
-    source: Columns,
+    gates: Operand,
+    source: Operand,
     block: int,
     across: int,
     out: HostArray,
@@ -149,7 +149,7 @@ def _weight_gradient(
             pack(gates.matrix, at, gate_stride, depth, units, left.data, _PACKED_ROWS)
             at = row * source_stride + source.first + first_column
             pack(source.matrix, at, source_stride, depth, columns, right, depth)
-            multiply(products, products, left, width, right, units, depth, padded_columns)
+            multiply(products, products, left, width, right, units, depth, leading(padded_columns))
             if first_column == 0:
                 _add_down(left, depth, units, totals)
 
