@@ -1,0 +1,1 @@
+"""Speed and memory, beside the fastest peers. `python -m benchmarks` runs the operators."""

@@ -1,0 +1,75 @@
+"""Time each operator beside its fastest peer, after checking that the two agree.
+
+Exits with 1 if a row is wrong. A row that is short of its target is marked so.
+"""
+
+import argparse
+import sys
+import warnings
+
+import numpy as np
+import torch
+from threadpoolctl import threadpool_limits
+
+import nopad
+from benchmarks import limits, report, without_torch
+from benchmarks.contest import error, measure
+from benchmarks.operators import crf, ctc, dot, pool, rnn, take
+
+ROWS = {
+    "cpu": rnn.ROWS | ctc.ROWS | crf.ROWS | take.ROWS | dot.ROWS | pool.ROWS,
+    "cuda": rnn.GPU_ROWS | ctc.GPU_ROWS | crf.GPU_ROWS,
+}
+
+
+def run(name, row, args, process):
+    threads = row.threads or args.threads
+    torch.manual_seed(args.seed)
+    torch.set_num_threads(threads)
+    nopad.set_num_threads(threads)
+    contest = row.build(np.random.default_rng(args.seed))
+    difference = error(contest.ours(), contest.expected)
+    if not difference <= contest.tolerance:
+        sys.exit(f"{name} is wrong: its error is {difference:.1e}, above {contest.tolerance:.0e}.")
+
+    others = {}
+    if args.device == "cpu" and (limit := limits.timer(contest)):
+        others["limit"] = limit
+    if contest.is_numpy:
+        others["without torch"] = process.timer(contest.ours, threads)
+    with threadpool_limits(threads, "blas"):
+        seconds = measure(contest, others, torch.get_device_module(args.device).synchronize)
+    return report.Result(name, row.target, min(contest.peers, key=seconds.get), seconds)
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("prefixes", nargs="*", default=[""], help="run the rows that start so")
+    parser.add_argument("--device", choices=ROWS, default="cpu")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--chart", metavar="FILE", help="also draw the results")
+    args = parser.parse_args()
+    rows = {n: row for n, row in ROWS[args.device].items() if n.startswith(tuple(args.prefixes))}
+    if not rows:
+        parser.error(f"no row starts with {' or '.join(args.prefixes)}")
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU")
+    warnings.filterwarnings("ignore", "Sparse")
+    torch.backends.cudnn.allow_tf32 = False  # or neither side would pass the check
+
+    results = []
+    print(report.HEADER)
+    with without_torch.Process() as process:
+        for name, row in rows.items():
+            results.append(run(name, row, args, process))
+            print(results[-1], flush=True)
+    short = [result.name for result in results if result.ratio < result.target]
+    print(f"\n{len(results) - len(short)} of {len(results)} rows reach their target.")
+    if args.chart:
+        where = f"{args.threads} CPU threads" if args.device == "cpu" else "the GPU"
+        report.draw(results, f"nopad's speed-up over the fastest peer, on {where}", args.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The workloads of `python -m benchmarks`, a module per family, each with its `ROWS`."""

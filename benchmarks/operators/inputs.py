@@ -1,0 +1,29 @@
+"""Random inputs that the families share."""
+
+import numpy as np
+import torch
+
+
+def text(rng, count):
+    """Sentence lengths like those of web text: mean 17, long tail."""
+    return np.clip(rng.lognormal(2.55, 0.75, count).astype(np.int64), 1, 150)
+
+
+def between(low, high):
+    return lambda rng, count: rng.integers(low, high + 1, count)
+
+
+def floats(rng, *shape):
+    return rng.standard_normal(shape, dtype=np.float32)
+
+
+def leaf(array, device):
+    return torch.from_numpy(array).to(device).requires_grad_()
+
+
+def sequences(values, lengths):
+    return torch.as_tensor(values).detach().split(lengths.tolist())
+
+
+def gradients(loss, *leaves):
+    return torch.autograd.grad(loss, leaves)

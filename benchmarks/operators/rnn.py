@@ -1,0 +1,161 @@
+"""LSTM and GRU beside torch (oneDNN or cuDNN; padded and packed) and ONNX Runtime."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pack_sequence, pad_sequence, unpack_sequence
+
+import nopad.nn
+from benchmarks.contest import Contest, row
+from benchmarks.operators.inputs import between, floats, gradients, leaf, sequences, text
+from benchmarks.operators.onnx_peer import onnx_call
+from benchmarks.without_torch import rnn_outputs, rnn_step
+from nopad import FrozenRNN, Ragged
+
+
+def _flops(module, rows):
+    """Of the forward products. Training does three times as many."""
+    return 2 * rows * sum(p.numel() for p in module.parameters() if p.ndim == 2)
+
+
+def _twins(mode, *sizes, **options):
+    """Torch's module and ours, with the same weights."""
+    theirs, ours = (getattr(nn, mode.upper())(*sizes, **options) for nn in (torch.nn, nopad.nn))
+    ours.load_state_dict(theirs.state_dict())
+    return theirs, ours
+
+
+def infer(rng, mode, draw, count, inputs, hidden, step=False, dtype=np.float32):
+    lengths = draw(rng, count)
+    x = floats(rng, lengths.sum(), inputs).astype(dtype)
+    padded = pad_sequence(sequences(x, lengths))
+    packed = pack_sequence(sequences(x, lengths), enforce_sorted=False)
+    module = getattr(torch.nn, mode.upper())(inputs, hidden, dtype=padded.dtype)
+    module.requires_grad_(False)
+    peers = {"torch padded": lambda: module(padded), "torch packed": lambda: module(packed)}
+    if dtype == np.float32:  # it has no other
+        peers["onnxruntime"] = onnx_call(mode, module, padded, lengths)
+    rnn, zeros = FrozenRNN(mode, module.state_dict()), np.zeros((1, count, hidden), dtype)
+    ours = partial(rnn_outputs, rnn, x, lengths)
+    if step:
+        ours = partial(rnn_step, rnn, x, (zeros, zeros) if mode == "lstm" else zeros)
+    expected = torch.cat(unpack_sequence(module(packed)[0]))
+    return Contest(ours, expected, peers, flops=_flops(module, len(x)), dtype=dtype, is_numpy=True)
+
+
+def _train_ragged(module, x, lengths):
+    y = module(Ragged.from_lengths(x, lengths))[0]
+    return gradients(y.values.sum(), x, *module.parameters())
+
+
+def train(rng, mode, draw, count, inputs, hidden, device="cpu", dtype=np.float32, **options):
+    lengths = draw(rng, count)
+    x = leaf(floats(rng, lengths.sum(), inputs).astype(dtype), device)
+    theirs, ours = _twins(mode, inputs, hidden, device=device, dtype=x.dtype, **options)
+    weights = list(theirs.parameters())
+    padded = pad_sequence(sequences(x, lengths)).requires_grad_()
+    packed = pack_sequence(sequences(x, lengths), enforce_sorted=False)
+    packed.data.requires_grad_()
+    peers = {"torch packed": lambda: gradients(theirs(packed)[0].data.sum(), packed.data, *weights)}
+    if device == "cpu":
+        peers["torch padded"] = lambda: gradients(theirs(padded)[0].sum(), padded, *weights)
+    one_by_one = sum(theirs(s)[0].sum() for s in x.split(lengths.tolist()))
+    expected, flops = gradients(one_by_one, x, *weights), 3 * _flops(theirs, len(x))
+    return Contest(
+        partial(_train_ragged, ours, x, lengths), expected, peers, flops=flops, dtype=dtype
+    )
+
+
+def infer_on_gpu(rng, mode, draw, count, inputs, hidden, device="cuda"):
+    lengths = draw(rng, count)
+    x = torch.from_numpy(floats(rng, lengths.sum(), inputs)).to(device)
+    packed = pack_sequence(sequences(x, lengths), enforce_sorted=False)
+    theirs, ours = (
+        m.eval().requires_grad_(False) for m in _twins(mode, inputs, hidden, device=device)
+    )
+    expected = torch.cat(unpack_sequence(theirs(packed)[0]))
+    peers = {"torch packed": lambda: theirs(packed)}
+    return Contest(partial(rnn_outputs, ours, x, lengths), expected, peers)
+
+
+def dense(rng, steps, count, inputs, hidden, training):
+    """The two `nn.LSTM`s on a plain `(steps, batch, inputs)` tensor."""
+    x = torch.from_numpy(floats(rng, steps, count, inputs)).requires_grad_(training)
+    theirs, ours = (m.requires_grad_(training) for m in _twins("lstm", inputs, hidden))
+
+    def call(module):
+        y = module(x)[0]
+        return gradients(y.sum(), x, *module.parameters()) if training else y
+
+    flops = (3 if training else 1) * _flops(theirs, steps * count)
+    return Contest(partial(call, ours), call(theirs), {"torch": partial(call, theirs)}, flops=flops)
+
+
+def with_option(rng, training, **option):
+    """An LSTM whose option does its work but changes nothing, beside our own plain one."""
+    lengths = text(rng, 64)
+    x = floats(rng, lengths.sum(), 256)
+    plain, module = nopad.nn.LSTM(256, 256), nopad.nn.LSTM(256, 256, **option)
+    for weight in module.parameters():
+        torch.nn.init.zeros_(weight)
+    module.load_state_dict(plain.state_dict(), strict=False)
+    if training:
+        x = leaf(x, "cpu")
+        ours, peer = (lambda m=m: _train_ragged(m, x, lengths)[:5] for m in (module, plain))
+    else:
+        ours, peer = (partial(rnn_outputs, m.freeze(), x, lengths) for m in (module, plain))
+    return Contest(ours, peer(), {"nopad, plain": peer})
+
+
+_EQUAL, _SORTED = between(50, 50), between(18, 22)
+_STACKED = {"num_layers": 2, "bidirectional": True}
+_OPTION_TARGET = 0.87  # at most 15% more time
+
+# The sizes are the number of sequences, the width of the input, and the hidden units.
+ROWS = {
+    "lstm-infer-text-128": row(2.2, infer, "lstm", text, 32, 128, 128),
+    "lstm-infer-text-256": row(2.5, infer, "lstm", text, 64, 256, 256),
+    "lstm-infer-speech": row(1.4, infer, "lstm", between(100, 400), 16, 256, 512),
+    "lstm-infer-equal": row(1.25, infer, "lstm", _EQUAL, 32, 256, 256),
+    "lstm-infer-single": row(1.1, infer, "lstm", between(100, 100), 1, 128, 128),
+    "lstm-infer-step": row(1.5, infer, "lstm", between(1, 1), 1, 128, 128, step=True),
+    "lstm-infer-sorted": row(1.0, infer, "lstm", _SORTED, 64, 256, 256),
+    "lstm-infer-32": row(1.0, infer, "lstm", text, 32, 32, 32),
+    "lstm-infer-100": row(1.0, infer, "lstm", text, 32, 100, 100),
+    "lstm-infer-650": row(1.0, infer, "lstm", between(35, 35), 20, 650, 650),
+    "lstm-infer-1024": row(1.0, infer, "lstm", _EQUAL, 16, 1024, 1024),
+    "lstm-infer-float64": row(1.0, infer, "lstm", _EQUAL, 32, 256, 256, dtype=np.float64),
+    "lstm-infer-one-thread": row(1.0, infer, "lstm", _EQUAL, 32, 256, 256, threads=1),
+    "lstm-infer-dense": row(1.0, dense, 50, 32, 256, 256, training=False),
+    "lstm-infer-peepholes": row(_OPTION_TARGET, with_option, False, peepholes=True),
+    "lstm-infer-clipping": row(_OPTION_TARGET, with_option, False, cell_clip=1000.0),
+    "gru-infer-text": row(2.5, infer, "gru", text, 64, 256, 256),
+    "gru-infer-equal": row(1.25, infer, "gru", _EQUAL, 32, 256, 256),
+    "lstm-train-text": row(3.0, train, "lstm", text, 64, 256, 256),
+    "lstm-train-stacked": row(2.3, train, "lstm", text, 32, 100, 150, **_STACKED),
+    "lstm-train-speech": row(1.5, train, "lstm", between(50, 200), 16, 256, 512),
+    "lstm-train-equal": row(1.1, train, "lstm", _EQUAL, 32, 256, 256),
+    "lstm-train-sorted": row(1.0, train, "lstm", _SORTED, 64, 256, 256),
+    "lstm-train-32": row(1.0, train, "lstm", text, 32, 32, 32),
+    "lstm-train-100": row(1.0, train, "lstm", text, 32, 100, 100),
+    "lstm-train-650": row(1.0, train, "lstm", between(35, 35), 20, 650, 650),
+    "lstm-train-1024": row(1.0, train, "lstm", _EQUAL, 16, 1024, 1024),
+    "lstm-train-float64": row(1.0, train, "lstm", _EQUAL, 32, 256, 256, dtype=np.float64),
+    "lstm-train-one-thread": row(1.0, train, "lstm", _EQUAL, 32, 256, 256, threads=1),
+    "lstm-train-dense": row(1.0, dense, 50, 32, 256, 256, training=True),
+    "lstm-train-peepholes": row(_OPTION_TARGET, with_option, True, peepholes=True),
+    "lstm-train-clipping": row(_OPTION_TARGET, with_option, True, cell_clip=1000.0),
+    "gru-train-text": row(3.0, train, "gru", text, 64, 256, 256),
+}
+
+_train_on_gpu = partial(train, device="cuda")
+GPU_ROWS = {
+    "lstm-infer-text-256": row(0.9, infer_on_gpu, "lstm", text, 64, 256, 256),
+    "lstm-infer-speech": row(0.9, infer_on_gpu, "lstm", between(100, 400), 16, 256, 512),
+    "gru-infer-text": row(0.9, infer_on_gpu, "gru", text, 64, 256, 256),
+    "lstm-train-text": row(0.9, _train_on_gpu, "lstm", text, 64, 256, 256),
+    "lstm-train-stacked": row(0.9, _train_on_gpu, "lstm", text, 32, 100, 150, **_STACKED),
+    "lstm-train-speech": row(0.9, _train_on_gpu, "lstm", between(50, 200), 16, 256, 512),
+    "gru-train-text": row(0.9, _train_on_gpu, "gru", text, 64, 256, 256),
+}
