@@ -14,6 +14,7 @@ import torch
 import nopad.tensors.pytree  # noqa: F401
 from nopad.extras import require
 from nopad.gpu.routing import on_gpu
+from nopad.ops.eager import with_short_cut
 from nopad.tensors.arrays import to_host
 
 _LIBRARY = torch.library.Library("nopad", "FRAGMENT")
@@ -28,7 +29,7 @@ def define(
     save: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
-    """Register an operator, and return it.
+    """Register an operator, and return a function that calls it.
 
     Args:
         schema: Its name and signature, in torch's notation.
@@ -52,10 +53,11 @@ def define(
         _LIBRARY.impl(name, run, device)
     torch.library.register_fake(f"nopad::{name}", fake, lib=_LIBRARY)
     if backward is not None:
+        backward = _first_order(name, backward)
         torch.library.register_autograd(
-            f"nopad::{name}", _first_order(name, backward), setup_context=save, lib=_LIBRARY
+            f"nopad::{name}", backward, setup_context=save, lib=_LIBRARY
         )
-    return getattr(torch.ops.nopad, name).default
+    return with_short_cut(getattr(torch.ops.nopad, name).default, run, save, backward)
 
 
 def refuse_second_derivative(op: str) -> None:
