@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench gpu
 
 demo: .venv/has-demo
 	$(BIN)/nopad demo
@@ -13,6 +13,15 @@ lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
+
+# Either variable, if set, slows the peers' BLAS. ROWS picks rows by the start of their names.
+bench: .venv/has-bench
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ROWS)
+
+gpu: .venv/has-dev .venv/has-bench
+	$(BIN)/nopad info --check
+	$(BIN)/pytest -q tests/gpu
+	$(BIN)/python -m benchmarks --device cuda
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

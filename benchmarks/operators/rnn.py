@@ -58,7 +58,7 @@ def train(rng, mode, draw, count, inputs, hidden, device="cpu", dtype=np.float32
     packed = pack_sequence(sequences(x, lengths), enforce_sorted=False)
     packed.data.requires_grad_()
     peers = {"torch packed": lambda: gradients(theirs(packed)[0].data.sum(), packed.data, *weights)}
-    if device == "cpu":
+    if x.is_cpu:
         peers["torch padded"] = lambda: gradients(theirs(padded)[0].sum(), padded, *weights)
     one_by_one = sum(theirs(s)[0].sum() for s in x.split(lengths.tolist()))
     expected, flops = gradients(one_by_one, x, *weights), 3 * _flops(theirs, len(x))

@@ -1,0 +1,48 @@
+"""The benchmark's workloads agree with their peers. Nothing is timed here."""
+
+import numpy as np
+import pytest
+
+from benchmarks.contest import error
+from benchmarks.operators import crf, ctc, dot, pool, rnn, take
+from benchmarks.operators.inputs import between, text
+
+SMALL = {
+    "rnn-infer": (rnn.infer, "gru", text, 3, 4, 5, False, np.float64),
+    "rnn-dense": (rnn.dense, 3, 2, 4, 5, True),
+    "take": (take.take, (4, 9, 3), 1, 5),
+    "embedding": (take.embedding_train, 9, 4, 20),
+    "dense-csr": (dot.dense_csr, 3, 4, 50, 0.2),
+    "csr-dense": (dot.csr_dense, (6, 9), 0.3, 4, True),
+    "pool": (pool.pool, "max", 5, 4),
+}
+SMALL_ON_GPU = {
+    "rnn-infer": (rnn.infer_on_gpu, "lstm", text, 3, 4, 5),
+    "rnn-train": (rnn.train, "lstm", text, 3, 4, 5),
+    "ctc": (ctc.train, between(6, 9), between(1, 3), 2, 5),
+    "crf": (crf.crf, 1, 3),
+}
+
+
+def _check(build, *args, **options):
+    contest = build(np.random.default_rng(0), *args, **options)
+    assert error(contest.ours(), contest.expected) <= contest.tolerance
+    assert all(peer() is not None for peer in contest.peers.values())
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("name", SMALL)
+def test_workloads(name):
+    _check(*SMALL[name])
+
+
+@pytest.mark.parametrize("name", SMALL_ON_GPU)
+def test_gpu_workloads(name, gpu):
+    _check(*SMALL_ON_GPU[name], device=gpu)
+
+
+def test_the_check_notices_wrong_results():
+    right = np.array([1.0, 2.0])
+    assert error((right, right + [0, 1]), (right, right)) == 0.5
+    assert error(right[:1], right) == np.inf
+    assert np.isnan(error(right * np.nan, right))
