@@ -42,9 +42,10 @@ def gpu():
     """The device on which tensors take the GPU path: a real one, or else the interpreter's."""
     pytest.importorskip("triton")
     if torch.cuda.is_available():
-        yield torch.device("cuda")
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            yield torch.device("cuda")
     else:
-        with routing.interpreting():
+        with routing.interpreting(), np.errstate(all="ignore"):  # masked lanes may hold -inf
             yield torch.device("cpu")
 
 

@@ -43,6 +43,6 @@ def test_gpu_workloads(name, gpu):
 
 def test_the_check_notices_wrong_results():
     right = np.array([1.0, 2.0])
-    assert error((right, right + [0, 1]), (right, right)) == 0.5
+    assert error((right, np.array([1.0, 3.0])), (right, right)) == 0.5
     assert error(right[:1], right) == np.inf
     assert np.isnan(error(right * np.nan, right))

@@ -65,7 +65,7 @@ class Team:
 
     def run(self, kernel: Callable[..., None], tasks: int, *args: Any) -> None:
         """Call `kernel(task, *args)` for each of `tasks` tasks, which start in order."""
-        step = max(self.size, math.ceil(tasks / self._slices))
+        step = self.size * math.ceil(tasks / (self.size * self._slices)) or 1
         for first in range(0, tasks, step):
             last = min(first + step, tasks)
             _launch(kernel, (first, last, tasks), min(self.size, last - first), args)

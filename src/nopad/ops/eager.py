@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _Key, _Keys = torch._C.DispatchKey, torch._C.DispatchKeySet
@@ -35,10 +34,7 @@ def with_short_cut(
             or torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS
         ):
             return operator(*args)
-        # Forward mode goes this way too, to be refused instead of silently dropped.
-        if differentiable and (
-            (needs_gradient and torch.is_grad_enabled()) or forward_ad._current_level >= 0
-        ):
+        if differentiable and needs_gradient and torch.is_grad_enabled():
             return differentiable(*args)
         return run(*args)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 import nopad.tensors.pytree  # noqa: F401
 from nopad.extras import require
@@ -18,6 +19,8 @@ from nopad.ops.eager import with_short_cut
 from nopad.tensors.arrays import to_host
 
 _LIBRARY = torch.library.Library("nopad", "FRAGMENT")
+# A replayed CUDA graph would keep the recorded batch's offsets, which are read on the host.
+_TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe
 
 
 def define(
@@ -42,9 +45,12 @@ def define(
         backward: `(ctx, *gradients)`: returns a gradient or None per input. To be traceable, it
             calls other registered operators rather than kernels.
     """
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    name = _LIBRARY.define(schema, tags=_TAGS)
 
     def run(*args: Any) -> Any:
+        # Torch would take the missing rule for a derivative of zero.
+        if backward is not None and forward_ad._current_level >= 0:
+            raise RuntimeError(f"{name}: forward-mode derivatives are not supported. Use backward.")
         if gpu is not None and any(map(on_gpu, args)):
             return _load(gpu)(*map(_contiguous, args))
         return _to_tensors(cpu(*map(_to_arrays, args)))

@@ -17,7 +17,7 @@ from nopad.tensors.arrays import (
     to_host,
     to_torch,
 )
-from nopad.tensors.checks import as_array, as_integers, check_shape, first_outside
+from nopad.tensors.checks import as_array, as_integers, check_shape, first_outside, on_one_device
 from nopad.tensors.padded import pad, unpad
 from nopad.tensors.uncompiled import uncompiled
 
@@ -310,6 +310,7 @@ def _join(op: str, items: list[Any]) -> Array:
         if is_torch(array) != is_torch(model):
             raise TypeError(f"{op}: only one of items {first} and {i} is a tensor. Convert them.")
         check_shape(op, f"item {i}", array, "length", *model.shape[1:])
+    on_one_device(op, **{f"item {i}": array for i, array in typed.items()})
     return namespace(model).concatenate(list(typed.values()))
 
 

@@ -13,7 +13,7 @@ from nopad.cpu.crew import NO_PART, Crew, first_part, follow_leader, new_boards,
 from nopad.cpu.gemm import Columns, Rows, multiply, panel_width
 from nopad.cpu.jit import inline
 from nopad.cpu.launch import Task, kernel, span
-from nopad.cpu.packing import copy, flat
+from nopad.cpu.packing import clear, copy, flat
 from nopad.cpu.simd import lanes, load, store
 from nopad.cpu.threads import Team
 from nopad.ops.rnn.cpu.cells import close_row, open_row
@@ -230,7 +230,7 @@ def _run_steps(job: Any, crew: Crew, goal: int, indices: HostArray, first: int, 
                 if stage == layout.stages - 1:
                     if layout.cell >= LSTM_PROJECTED:
                         _close(layout, weights, run.direction, step, out_units)
-                    _emit(layout, run.direction, step, units, out_units, scratch.taped, outputs)
+                    _emit(layout, run.direction, step, units, out_units, scratch, outputs)
                 part = next_part(crew, goal, part)
         done += live
     return goal
@@ -270,7 +270,7 @@ def _emit(
     step: _Step,
     units: Span,
     out_units: Span,
-    taped: bool,
+    scratch: _Scratch,
     outputs: tuple[HostArray, HostArray],
 ) -> None:
     """Write a step's results, and to the tape the state from which it started."""
@@ -283,7 +283,10 @@ def _emit(
         if cells.shape[1]:
             count = min(last_c, layout.hidden) - first_c
             copy(step.new.data, c_at, cells, place * layout.hidden + first_c, count)
-        if taped:
+        if scratch.taped:
+            if first_h == 0 < last_h:  # even the padding of an operator's result must be repeatable
+                used = layout.saved + layout.state_width
+                clear(step.gates.data, step.gates.at[i] + used, scratch.records.shape[1] - used)
             shift = step.gates.at[i] + layout.saved - step.old.at[i]
             copy(step.old.data, h_at, step.gates.data, shift + h_at, last_h - first_h)
             if layout.state_width > layout.out_block:
