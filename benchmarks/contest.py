@@ -55,13 +55,22 @@ def error(got, expected):
 
 def one_round(call, wait=lambda: None):
     """The median seconds of some calls. `wait` returns once a device has finished."""
-    time.sleep(0.05)  # let the last contestant's threads stop spinning
     times, end = [], time.perf_counter() + SECONDS_PER_ROUND
     while (start := time.perf_counter()) < end:
         call()
         wait()
         times.append(time.perf_counter() - start)
+    settle()
     return float(np.median(times))
+
+
+def settle():
+    """Wait for this process's threads to stop spinning, which would slow the next contestant."""
+    for _ in range(50):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.002:
+            return
 
 
 def measure(contest, others, wait):

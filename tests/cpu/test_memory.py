@@ -20,7 +20,7 @@ def test_idle_blocks_are_bounded():
     arrays = [memory.empty(size, np.uint8) for size in [200_000] * 50 + [100_000_000] * 4]
     arrays.clear()
     assert len(memory._idle) <= 32
-    assert sum(block.size for block in memory._idle.values()) <= 256 << 20
+    assert sum(len(block) for block in memory._idle.values()) <= 256 << 20
 
 
 def test_what_cannot_fit_is_refused_at_once():

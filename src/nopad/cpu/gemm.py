@@ -19,7 +19,10 @@ from nopad.tensors.arrays import HostArray
 
 PANEL_VECTORS = 2
 TILE_ROWS = 6
-DEPTH_BLOCK = 256  # a panel of this depth stays in L1 while all rows pass over it
+# A strip of panels stays in L2 while all rows pass over it. Fitting L1 instead was 5% slower.
+_STRIP_BYTES = 64 << 10
+_CACHED_BYTES = 4 << 20  # a larger operand may come from memory, so is fetched a strip ahead
+_STEPS_AHEAD = 16
 _LINE_BYTES = 64
 
 # How many panels a tile spans, by its height. Two FMA units with a latency of 4 need 8 sums in
@@ -155,7 +158,8 @@ def multiply(
     # Even heights: 8 rows are 4 + 4, since a tile of 2 would wait on its own sums.
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     low, taller = divmod(rows, tiles)
-    layers = 1 if tiles == 1 else max(1, (depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK)
+    panel_bytes = depth * PANEL_VECTORS * target.VECTOR_BYTES
+    layers = 1 if tiles == 1 else max(0, panel_bytes * _SPANS[low] - 1) // _STRIP_BYTES + 1
     for layer in range(layers):
         first_k = depth * layer // layers
         count = depth * (layer + 1) // layers - first_k
@@ -164,7 +168,9 @@ def multiply(
             while strip + widest > order.panels:
                 widest //= 2
             end, row = strip + widest, 0
-            ahead = (_column_of(order, end) - _column_of(order, strip)) * depth
+            ahead = _STEPS_AHEAD * width
+            if panel_bytes * order.panels > _CACHED_BYTES:
+                ahead = (_column_of(order, end) - _column_of(order, strip)) * depth
             for tile in range(tiles):
                 height = low + (tile < taller)
                 panel, span = strip, min(_SPANS[height], widest)

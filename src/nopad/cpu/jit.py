@@ -143,12 +143,16 @@ class EntryPoint:
         self._entries: dict[bytes, Callable[..., Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
+        return (self._entries.get(compute_fingerprint(args)) or self.resolve(args))(*args)
+
+    def resolve(self, args: tuple[Any, ...]) -> Callable[..., Any]:
+        """The compiled function itself. It checks little: call it with these very types only."""
         fingerprint = compute_fingerprint(args)
         entry = self._entries.get(fingerprint)
         if entry is None:
             signature = tuple(_canonical(typeof(arg)) for arg in args)
             entry = self._entries[fingerprint] = self.version(signature).entry_point
-        return entry(*args)
+        return entry
 
     def version(self, signature: tuple[Any, ...]) -> Any:
         """The code for these argument types: from memory, from the disk, or newly compiled."""
@@ -163,6 +167,17 @@ class EntryPoint:
                     cache.save(paths[0], compiled)
                 self.versions[signature] = compiled
             return self.versions[signature]
+
+
+class Pinned:
+    """An entry point whose argument types never change, so that only its first call reads them."""
+
+    def __init__(self, entry_point: EntryPoint) -> None:
+        self.call: Callable[..., Any] = functools.partial(self._pin, entry_point)
+
+    def _pin(self, entry_point: EntryPoint, *args: Any) -> Any:
+        self.call = entry_point.resolve(args)
+        return self.call(*args)
 
 
 def serial(function: Callable[..., Any]) -> EntryPoint:

@@ -4,10 +4,12 @@ Fresh pages cost more to fault in than most kernels spend filling them, and `mal
 blocks to the system at once. So a bounded number of large blocks wait here to be used again.
 """
 
+import ctypes
 import functools
 import math
 import os
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,26 +24,29 @@ _IDLE_BYTES, _IDLE_BLOCKS = 256 << 20, 32
 
 # Blocks come back from the garbage collector, at any moment, so these take no lock: each step
 # on them is one atomic dict operation.
-_idle: dict[int, HostArray] = {}
+_idle: dict[int, memoryview] = {}
 _leases: dict[int, weakref.ref[HostArray]] = {}
 
 
-def empty(shape: int | tuple[int, ...], dtype: Any) -> HostArray:
+def empty(shape: int | tuple[int, ...], dtype: Any, align_from: int = _SMALL_BYTES) -> HostArray:
     """An uninitialised C-contiguous array, which starts on a cache line unless it is small."""
     dtype = np.dtype(dtype)
-    size = dtype.itemsize * (math.prod(map(int, shape)) if isinstance(shape, tuple) else int(shape))
-    return np.empty(shape, dtype) if size < _SMALL_BYTES else _allocate(shape, dtype, size)
-
-
-def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
-    """As `empty`, but on a cache line at any size: for scratch memory that is used many times."""
-    return _allocate(shape, dtype, dtype.itemsize * math.prod(shape))
-
-
-def _allocate(shape: int | tuple[int, ...], dtype: np.dtype[Any], size: int) -> HostArray:
+    count = math.prod(map(int, shape)) if isinstance(shape, tuple) else int(shape)
+    size = count * dtype.itemsize
+    if size < align_from:
+        return np.empty(shape, dtype)
+    if size < _RECYCLED_BYTES.start:
+        return _aligned(shape, dtype, size)
     check_fits(size)
-    block = _lease(size) if size in _RECYCLED_BYTES else _aligned_block(size)
-    return block[:size].view(dtype).reshape(shape)
+    if size < _RECYCLED_BYTES.stop:
+        return _lease(count, dtype, size).reshape(shape)
+    return _aligned(shape, dtype, size)
+
+
+def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], HostArray]:
+    """`empty` with its arguments bound, which for a small array is quicker."""
+    is_small = math.prod(shape) * dtype.itemsize < _SMALL_BYTES
+    return functools.partial(np.empty if is_small else empty, shape, dtype)
 
 
 def zeros(shape: int | tuple[int, ...], dtype: Any) -> HostArray:
@@ -70,31 +75,32 @@ def _memory_limit() -> float:
         return limit
 
 
-def _aligned_block(size: int) -> HostArray:
+def _aligned(shape: int | tuple[int, ...], dtype: Any, size: int) -> HostArray:
     raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + size]
+    address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))  # faster than `raw.ctypes`
+    return np.ndarray(shape, dtype, raw, -address % _ALIGNMENT)
 
 
-def _lease(size: int) -> HostArray:
+def _lease(count: int, dtype: Any, size: int) -> HostArray:
     for key, block in reversed(_idle.copy().items()):
-        if size <= block.size <= 1.5 * size and _idle.pop(key, None) is not None:
+        if size <= len(block) <= 1.5 * size and _idle.pop(key, None) is not None:
             break
     else:
-        block = _aligned_block(size + size // 8)  # the next batch may be a little larger
+        roomy = size + size // 8  # the next batch may be a little larger
+        block = _aligned(roomy, np.uint8, roomy).data
     # Every view of this array keeps it alive, so its death means that the block is free.
-    lease = np.frombuffer(block.data, np.uint8)
+    lease = np.frombuffer(block, dtype, count)
     _leases[id(block)] = weakref.ref(lease, lambda _: _release(block))
     return lease
 
 
-def _release(block: HostArray) -> None:
+def _release(block: memoryview) -> None:
     del _leases[id(block)]
     _idle[id(block)] = block
     waiting = _idle.copy()
-    total, count = sum(idle.size for idle in waiting.values()), len(waiting)
+    total, count = sum(map(len, waiting.values())), len(waiting)
     for key, oldest in waiting.items():
         if total <= _IDLE_BYTES and count <= _IDLE_BLOCKS:
             break
         _idle.pop(key, None)
-        total, count = total - oldest.size, count - 1
+        total, count = total - len(oldest), count - 1

@@ -65,6 +65,9 @@ class Team:
 
     def run(self, kernel: Callable[..., None], tasks: int, *args: Any) -> None:
         """Call `kernel(task, *args)` for each of `tasks` tasks, which start in order."""
+        if tasks and self.size == self._slices == 1:
+            kernel((0, tasks, tasks), 1, _NO_OPENMP, _NO_MAILBOX, args)
+            return
         step = self.size * math.ceil(tasks / (self.size * self._slices)) or 1
         for first in range(0, tasks, step):
             last = min(first + step, tasks)

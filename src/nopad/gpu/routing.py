@@ -9,9 +9,13 @@ _interpreted: str | None = None
 
 
 def on_gpu(array: Array) -> bool:
-    if not is_torch(array):
-        return False
-    return array.is_cuda or (_interpreted is not None and str(array.device) == _interpreted)
+    return is_torch(array) and any_on_gpu([array])
+
+
+def any_on_gpu(tensors: list[Array]) -> bool:
+    if _interpreted is not None and _interpreted in [str(tensor.device) for tensor in tensors]:
+        return True
+    return True in [tensor.is_cuda for tensor in tensors]
 
 
 @contextmanager

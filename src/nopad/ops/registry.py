@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
 import nopad.tensors.pytree  # noqa: F401
 from nopad.extras import require
-from nopad.gpu.routing import on_gpu
+from nopad.gpu.routing import any_on_gpu
 from nopad.ops.eager import with_short_cut
 from nopad.tensors.arrays import to_host
 
@@ -51,9 +52,9 @@ def define(
         # Torch would take the missing rule for a derivative of zero.
         if backward is not None and forward_ad._current_level >= 0:
             raise RuntimeError(f"{name}: forward-mode derivatives are not supported. Use backward.")
-        if gpu is not None and any(map(on_gpu, args)):
+        if gpu is not None and any_on_gpu([arg for arg in args if isinstance(arg, Tensor)]):
             return _load(gpu)(*map(_contiguous, args))
-        return _to_tensors(cpu(*map(_to_arrays, args)))
+        return _to_tensors(cpu(*_to_arrays(args)))
 
     for device in ("CPU", "CUDA") if gpu else ("CPU",):
         _LIBRARY.impl(name, run, device)
@@ -89,21 +90,26 @@ def _first_order(name: str, backward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _contiguous(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, Tensor):
         return value.detach().contiguous()
     return [_contiguous(item) for item in value] if isinstance(value, list) else value
 
 
-def _to_arrays(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        # Torch makes the copy, if any: it is threaded, and fills a broadcast gradient faster.
-        return to_host(value.contiguous())
-    return [_to_arrays(item) for item in value] if isinstance(value, list) else value
+def _to_arrays(values: Any) -> list[Any]:
+    arrays = list(values)
+    for i, value in enumerate(values):
+        if isinstance(value, Tensor):
+            arrays[i] = value.numpy(force=True)
+            if not arrays[i].flags.carray:
+                # Torch makes the copy: it is threaded, and fills a broadcast gradient faster.
+                arrays[i] = to_host(value.contiguous())
+        elif isinstance(value, list):
+            arrays[i] = _to_arrays(value)
+    return arrays
 
 
 def _to_tensors(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return torch.from_numpy(value)
-    if isinstance(value, list):
-        return [_to_tensors(item) for item in value]
-    return tuple(map(_to_tensors, value)) if isinstance(value, tuple) else value
+    tensors = [torch.from_numpy(array) for array in value]
+    return tuple(tensors) if isinstance(value, tuple) else tensors

@@ -20,7 +20,7 @@ _COMMON_DTYPES = {np.dtype(name): name for name in ("float32", "float64", "int32
 
 
 def is_torch(value: object) -> bool:
-    if isinstance(value, np.ndarray):
+    if type(value) is np.ndarray:
         return False
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
@@ -48,7 +48,8 @@ def dtype_name(array: Array) -> str:
 def astype(array: Array, dtype: str) -> Array:
     """Convert by dtype name; free when nothing changes, and differentiable."""
     if is_torch(array):
-        return array.to(getattr(sys.modules["torch"], dtype))
+        wanted = getattr(sys.modules["torch"], dtype)
+        return array if array.dtype == wanted else array.to(wanted)
     return array.astype(dtype, copy=False)
 
 
@@ -62,22 +63,29 @@ def to_host(array: Array) -> HostArray:
 
 def to_torch(array: Array) -> Array:
     """Wrap a NumPy array as a CPU tensor, copying only the layouts that torch cannot share."""
-    import torch
-
     if is_torch(array):
         return array
+    import torch
+
     if torch.compiler.is_compiling():
         return torch.as_tensor(array)
-    shareable = array.flags.writeable and array.flags.aligned and array.dtype.isnative
-    if not shareable or any(step < 0 or step % array.itemsize for step in array.strides):
+    if not array.flags.behaved or not array.dtype.isnative or _has_odd_strides(array):
         array = np.array(array, array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(array)
+
+
+def _has_odd_strides(array: HostArray) -> bool:
+    for step in array.strides:  # noqa: SIM110  (a generator would outlast the conversion)
+        if step < 0 or step % array.itemsize:
+            return True
+    return False
 
 
 def like(array: Array, model: Array) -> Array:
     """Return `array` as the same kind as `model`, and on its device."""
     if is_torch(model):
-        return to_torch(array).to(model.device)
+        array, device = to_torch(array), model.device
+        return array if array.device == device else array.to(device)
     return array.numpy(force=True) if is_torch(array) else array
 
 

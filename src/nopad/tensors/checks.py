@@ -20,10 +20,14 @@ WORKING_DTYPES = {
     "float64": "float64",
 }
 _DEVICES = ("cpu", "cuda", "meta")
+_NUMERIC_KINDS = "biufc"
+_NUMPY_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 def as_array(op: str, name: str, value: Any) -> Array:
     """Return a dense tensor as it is, and anything else as a numeric NumPy array."""
+    if type(value) is np.ndarray and value.dtype.kind in _NUMERIC_KINDS:
+        return value
     if is_torch(value):
         if value.layout != sys.modules["torch"].strided or value.is_nested:
             raise TypeError(
@@ -33,7 +37,7 @@ def as_array(op: str, name: str, value: Any) -> Array:
         return value
     if type(value) is not np.ndarray:
         value = _convert(op, name, value)
-    if value.dtype.kind not in "biufc" and value.dtype.name != "bfloat16":
+    if value.dtype.kind not in _NUMERIC_KINDS and value.dtype.name != "bfloat16":
         raise TypeError(f"{op}: {name} must hold numbers, but has dtype {value.dtype}.")
     return value
 
@@ -59,6 +63,8 @@ def as_integers(op: str, name: str, value: Any) -> Array:
     """Return `value` as int64, keeping its kind and device."""
     array = as_array(op, name, value)
     dtype = dtype_name(array)
+    if dtype == "int64" and (type(array) is not np.ndarray or array.dtype.isnative):
+        return array
     # An empty list has no dtype of its own, and NumPy calls it float64.
     if not dtype.startswith(("int", "uint")) and 0 not in array.shape:
         raise TypeError(f"{op}: {name} must hold integers, but has dtype {dtype}. Convert it.")
@@ -74,6 +80,9 @@ def as_floats(op: str, **operands: Any) -> list[Array]:
     The working dtype is float64 for float64, and float32 for the rest. Operands after the first
     may be None, which is kept. If any is a tensor, all become tensors.
     """
+    given = list(operands.values())
+    if _are_alike(given):
+        return given
     lead_name = next(iter(operands))
     arrays = {
         name: as_array(op, name, value)
@@ -91,6 +100,26 @@ def as_floats(op: str, **operands: Any) -> list[Array]:
     working = WORKING_DTYPES.get(dtype_name(arrays[lead_name]), "float64")
     arrays = on_one_device(op, **{name: astype(a, working) for name, a in arrays.items()})
     return [arrays.get(name) for name in operands]
+
+
+def _are_alike(operands: list[Any]) -> bool:
+    """Whether `as_floats` has nothing to do, as is usual. Its full checks outlast a small batch."""
+    lead, *others = [operands[0]] + [value for value in operands[1:] if value is not None]
+    if type(lead) is np.ndarray:
+        alike = [type(value) is np.ndarray and value.dtype == lead.dtype for value in others]
+        return lead.dtype in _NUMPY_FLOATS and all(alike)
+    if not is_torch(lead):
+        return False
+    torch, dtype, device = sys.modules["torch"], lead.dtype, lead.device
+    alike = [
+        isinstance(value, torch.Tensor)
+        and value.dtype == dtype
+        and value.device == device
+        and value.layout == torch.strided
+        and not value.is_nested
+        for value in (lead, *others)
+    ]
+    return dtype in (torch.float32, torch.float64) and (lead.is_cpu or lead.is_cuda) and all(alike)
 
 
 def on_one_device(op: str, **arrays: Array) -> dict[str, Array]:
@@ -118,6 +147,8 @@ def in_dtype_of(result: Array, lead: Array) -> Array:
 
     Under autocast the result stays float32, as torch's own losses do.
     """
+    if lead.dtype.itemsize != 2:
+        return result
     dtype = dtype_name(lead)
     if dtype not in ("float16", "bfloat16"):
         return result
@@ -145,10 +176,10 @@ def check_choice(op: str, name: str, value: object, choices: Collection[str]) ->
 def check_shape(op: str, name: str, array: Array, *expected: int | str) -> None:
     """Check the rank and the sizes. A string names an axis that may have any size."""
     shape = array.shape
-    if len(shape) != len(expected) or any(
-        not isinstance(want, str) and size != want
-        for size, want in zip(shape, expected, strict=True)
-    ):
+    fits = len(shape) == len(expected)
+    for axis, want in enumerate(expected):
+        fits = fits and (type(want) is str or shape[axis] == want)
+    if not fits:
         wanted = ", ".join(map(str, expected)) + "," * (len(expected) == 1)
         raise ValueError(f"{op}: {name} has shape {tuple(shape)}, but must be ({wanted}).")
 

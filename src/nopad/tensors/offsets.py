@@ -10,6 +10,8 @@ import numpy as np
 
 from nopad.tensors.arrays import HostArray
 
+_FEW = 200  # up to here, Python checks a list sooner than NumPy gets started
+
 
 def from_lengths(lengths: HostArray) -> HostArray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
@@ -33,6 +35,10 @@ def check_offsets(op: str, name: str, offsets: HostArray, total: int, unit: str 
             f"{op}: {name} must be an int64 vector with one entry more than there are sequences, "
             f"but is {offsets.dtype} with shape {offsets.shape}. An empty batch has offsets [0]."
         )
+    if len(offsets) <= _FEW:
+        listed = offsets.tolist()
+        if listed[0] == 0 and listed[-1] == total and listed == sorted(listed):
+            return
     if offsets[0] != 0:
         raise ValueError(
             f"{op}: {name} must start at 0, but sequence 0 starts at {offsets[0]}. "

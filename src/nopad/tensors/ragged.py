@@ -266,8 +266,8 @@ def check_lod(op: str, lod: Sequence[HostArray], rows: int) -> None:
 def _beside(values: Array, lod: Iterable[Array]) -> tuple[Array, ...]:
     """Give the offsets the kind of `values`."""
     if is_torch(values):
-        import nopad.tensors.pytree  # noqa: F401  (torch may have loaded after this module)
-
+        if "nopad.tensors.pytree" not in sys.modules:  # torch may have loaded after this module
+            import nopad.tensors.pytree  # noqa: F401
         return tuple([to_torch(level) for level in lod])
     levels = tuple([to_host(level) for level in lod])
     for level in levels:
@@ -289,7 +289,7 @@ def _holds_levels(offsets: Any) -> bool:
 
 def _listed(integers: Any, values: Array) -> Any:
     """Turn a list into a tensor under tracing, which must not meet NumPy."""
-    if isinstance(integers, list | tuple) and is_traced(values):
+    if isinstance(integers, (list, tuple)) and is_traced(values):
         torch = sys.modules["torch"]
         return torch.tensor(integers, device="cpu")
     return integers

@@ -1,19 +1,15 @@
 """`FrozenRNN`: the recurrent operator for inference, with its weights packed once."""
 
-from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from nopad.cpu import memory
 from nopad.gpu.routing import on_gpu
 from nopad.ops.rnn.api import check_call, check_cells, run_layers
-from nopad.ops.rnn.cpu.forward import Workspace
-from nopad.ops.rnn.cpu.layout import Layout, layout_of
-from nopad.ops.rnn.cpu.weights import Packed, by_direction, pack_for_forward
+from nopad.ops.rnn.cpu.stack import Stack
 from nopad.ops.rnn.options import parse_options
-from nopad.ops.rnn.shapes import describe, split_state, state_shapes
+from nopad.ops.rnn.shapes import describe, split_state
 from nopad.tensors.arrays import Array, HostArray, like, to_host, to_torch
 from nopad.tensors.checks import as_array, as_floats, check_shape, in_dtype_of
 from nopad.tensors.offsets import check_offsets
@@ -21,7 +17,6 @@ from nopad.tensors.ragged import Ragged, check_ragged
 from nopad.tensors.uncompiled import uncompiled
 
 _PICKLE_VERSION = 1
-_IDLE_WORKSPACES = 8
 
 
 class FrozenRNN:
@@ -60,9 +55,8 @@ class FrozenRNN:
         self._weights = {name: _own_copy(name, weight) for name, weight in weights.items()}
         self._network = describe(op, parsed, self._weights)
         self._dtype = self._weights["weight_hh_l0"].dtype
-        self._packed: dict[Any, list[tuple[Layout, Packed]]] = {}
+        self._stacks: dict[Any, Stack] = {}
         self._on_devices: dict[Any, dict[str, Array]] = {}
-        self._workspaces: deque[tuple[Any, Workspace]] = deque(maxlen=_IDLE_WORKSPACES)
 
     @uncompiled
     def __call__(self, x: Ragged, state: Any = None) -> tuple[Ragged, Any]:
@@ -110,8 +104,9 @@ class FrozenRNN:
         """Offsets of None make each row a sequence."""
         mode = self._network.options.mode
         h, c = split_state(op, mode, state)
-        if self._is_ready(x, offsets, h, c):
-            y, cells, h, c = self._run_layers(x, offsets, h, c, with_cells)
+        stack = self._stacks.get(x.dtype) if type(x) is np.ndarray else None
+        if stack and stack.takes(x, offsets, h, c):
+            y, cells, h, c = stack.run(x, offsets, h, c, with_cells)
         else:
             x = as_array(op, "x", x) if hasattr(x, "dtype") else self._from_list(op, x)
             values, h, c = as_floats(op, x=x, h=h, c=c)
@@ -123,27 +118,16 @@ class FrozenRNN:
             y, cells, h, c = [in_dtype_of(like(result, values), x) for result in results]
         return y, cells, (h, c) if mode == "lstm" else h
 
-    def _is_ready(self, x: Any, offsets: HostArray | None, h: Any, c: Any) -> bool:
-        """Whether the kernel can take these as they are. The full checks outlast a small step."""
-        if type(x) is not np.ndarray or x.dtype not in self._packed or x.ndim != 2:
-            return False
-        rows, dtype = len(x), x.dtype
-        h_shape, c_shape = state_shapes(
-            self._network, rows if offsets is None else len(offsets) - 1
-        )
-        return (
-            _is_plain(x, dtype, (rows, self._network.inputs))
-            and _is_plain(h, dtype, h_shape)
-            and (not c_shape[2] or _is_plain(c, dtype, c_shape))
-        )
-
     def _from_list(self, op: str, x: Any) -> HostArray:
         return as_floats(op, x=x)[0].astype(self._dtype)
 
     def _run_on_host(
         self, x: Array, offsets: HostArray | None, h: Array, c: Array, with_cells: bool
     ) -> tuple[Array, ...]:
-        return self._run_layers(to_host(x), offsets, to_host(h), to_host(c), with_cells)
+        x = to_host(x)
+        if x.dtype not in self._stacks:
+            self._stacks[x.dtype] = Stack(self._network, self._weights, x.dtype)
+        return self._stacks[x.dtype].run(x, offsets, to_host(h), to_host(c), with_cells)
 
     def _run_on_gpu(
         self, x: Array, offsets: HostArray | None, h: Array, c: Array, with_cells: bool
@@ -161,39 +145,6 @@ class FrozenRNN:
         cuts = to_torch(np.arange(len(x) + 1) if offsets is None else offsets)
         with torch.no_grad():
             return run_layers(network, x, cuts, h, c, self._on_devices[key], 0.0, with_cells)
-
-    def _run_layers(
-        self, x: HostArray, offsets: HostArray | None, h: HostArray, c: Any, with_cells: bool
-    ) -> tuple[HostArray, ...]:
-        dtype = x.dtype
-        layers = self._packed.get(dtype) or self._pack(dtype)
-        key = dtype, len(x) if offsets is None else offsets.tobytes()
-        try:
-            # Popping makes it this thread's alone.
-            last_key, workspace = self._workspaces.pop()
-        except IndexError:
-            last_key = None
-        if last_key is None or last_key != key or workspace.is_outdated():
-            offsets = np.arange(len(x) + 1) if offsets is None else offsets.copy()
-            workspace = Workspace(layers[-1][0], offsets, dtype, taped=False)
-        if c is None:
-            c = np.empty((*h.shape[:2], 0), dtype)
-        final = memory.empty(h.shape, dtype), memory.empty(c.shape, dtype)
-        for index, (layout, packed) in enumerate(layers):
-            keep_cells = with_cells and index == len(layers) - 1
-            x, cells = workspace.run(layout, packed, x, index, (h, c), final, keep_cells)
-        self._workspaces.append((key, workspace))
-        return x, cells, *final
-
-    def _pack(self, dtype: Any) -> list[tuple[Layout, Packed]]:
-        network, layers = self._network, []
-        for layer in range(network.layers):
-            shapes, roles = network.shapes(layer), " ".join(network.roles(layer))
-            layout = layout_of(list(shapes.values()), roles, network.options.text, dtype.name)
-            weights = [self._weights[name].astype(dtype, copy=False) for name in shapes]
-            layers.append((layout, pack_for_forward(layout, by_direction(weights, roles))))
-        self._packed[dtype] = layers
-        return layers
 
     def __getstate__(self) -> dict[str, Any]:
         # Plain weights, because the packed ones fit this processor only.
@@ -226,12 +177,3 @@ class FrozenRNN:
 def _own_copy(name: str, weight: Array) -> HostArray:
     weight = weight.detach().cpu() if hasattr(weight, "detach") else weight
     return to_host(as_floats("FrozenRNN", **{str(name): weight})[0]).copy()
-
-
-def _is_plain(array: Any, dtype: Any, shape: tuple[int, ...]) -> bool:
-    return (
-        type(array) is np.ndarray
-        and array.shape == shape
-        and array.dtype == dtype
-        and array.flags.carray
-    )

@@ -46,7 +46,7 @@ def gradient_records(
     width = row_stride(weights.vectors.shape[1], dtype.itemsize)
     records = memory.empty((*tape.shape[:2], width), dtype)
     stride = row_stride(layout.state_width, dtype.itemsize)
-    carries = memory.aligned((plan.slots, plan.largest, stride), dtype)
+    carries = memory.empty((plan.slots, plan.largest, stride), dtype, align_from=0)
     indices = np.zeros((plan.team.size, 4, plan.largest), np.int64)
     indices[:, _STATE_AT] = np.arange(0, plan.largest * stride, stride)
     for window in reversed(range(plan.windows)):

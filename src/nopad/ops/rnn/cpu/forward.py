@@ -11,7 +11,7 @@ import numpy as np
 from nopad.cpu import memory
 from nopad.cpu.crew import NO_PART, Crew, first_part, follow_leader, new_boards, next_part
 from nopad.cpu.gemm import Columns, Rows, multiply, panel_width
-from nopad.cpu.jit import inline
+from nopad.cpu.jit import Pinned, inline
 from nopad.cpu.launch import Task, kernel, span
 from nopad.cpu.packing import clear, copy, flat
 from nopad.cpu.simd import lanes, load, store
@@ -64,13 +64,19 @@ class Workspace:
             shape = layout.directions * rows, tape_width(layout, itemsize)
         else:
             shape = plan.slots * capacity, row_stride(layout.saved, itemsize)
-        self.records = memory.aligned(shape, dtype)
+        self.records = memory.empty(shape, dtype, align_from=0)
         stride = row_stride(layout.state_width, itemsize)
-        states = memory.aligned((plan.slots, 2, plan.largest, stride), dtype)
+        states = memory.empty((plan.slots, 2, plan.largest, stride), dtype, align_from=0)
         indices = np.zeros((plan.team.size, 5, capacity), np.int64)
         indices[:, _STATE_AT] = np.arange(0, capacity * stride, stride)
         boards = new_boards(plan.runs, plan.groups.crew)
         self._scratch = _Scratch(self.records, taped, states, indices, boards)
+
+        # A stream calls `run` at every step, so all that can be is settled here.
+        width = layout.directions * layout.outputs
+        self._new_y = memory.allocator((rows, width), dtype)
+        self._no_cells = np.empty((rows, 0), dtype)
+        self._kernel, self._tasks = Pinned(_run_forward), plan.runs * plan.groups.crew
 
     def is_outdated(self) -> bool:
         """Whether the thread count has changed since this was planned."""
@@ -87,16 +93,18 @@ class Workspace:
         with_cells: bool,
     ) -> tuple[HostArray, HostArray]:
         """Return y and the cell states, and write this layer's part of `final`."""
-        plan, scratch, rows = self._plan, self._scratch, len(x)
-        y = memory.empty((rows, layout.directions * layout.outputs), x.dtype)
-        cells = memory.empty((rows, layout.directions * layout.hidden * with_cells), x.dtype)
-        for window in range(plan.windows):
-            scratch.boards.fill(0)
-            place = layer, (window, plan.windows)
-            args = layout, weights, plan.groups, scratch, place, x, (y, cells), initial, final
-            plan.team.run(_run_forward, plan.runs * plan.groups.crew, *args)
+        team, _, windows, groups, _, _ = self._plan
+        outputs = self._new_y(), self._no_cells
+        if with_cells:
+            outputs = outputs[0], memory.empty((len(x), layout.directions * layout.hidden), x.dtype)
+        for window in range(windows):
+            if groups.crew > 1:
+                self._scratch.boards.fill(0)
+            place = layer, (window, windows)
+            args = layout, weights, groups, self._scratch, place, x, outputs, initial, final
+            team.run(self._kernel.call, self._tasks, *args)
             initial = final
-        return y, cells
+        return outputs
 
 
 class _Step(NamedTuple):

@@ -1,0 +1,87 @@
+"""All the layers of a network, packed once for inference in one dtype."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nopad.cpu import memory
+from nopad.ops.rnn.cpu.forward import Workspace
+from nopad.ops.rnn.cpu.layout import layout_of
+from nopad.ops.rnn.cpu.weights import by_direction, pack_for_forward
+from nopad.ops.rnn.shapes import Network, state_shapes
+from nopad.tensors.arrays import HostArray
+
+_IDLE_BATCHES = 8
+
+
+class _Batch(NamedTuple):
+    """What a call leaves for the next one with the same lengths, as a stream's are."""
+
+    key: int | bytes
+    workspace: Workspace
+    new_h: Callable[[], HostArray]
+    new_c: Callable[[], HostArray]
+
+
+class Stack:
+    def __init__(self, network: Network, weights: Mapping[str, HostArray], dtype: Any) -> None:
+        self._network, self._dtype = network, dtype
+        self._layers = []
+        for layer in range(network.layers):
+            shapes, roles = network.shapes(layer), " ".join(network.roles(layer))
+            layout = layout_of(list(shapes.values()), roles, network.options.text, dtype.name)
+            own = [weights[name].astype(dtype, copy=False) for name in shapes]
+            self._layers.append((layer, layout, pack_for_forward(layout, by_direction(own, roles))))
+        (self._states, _, self._h_width), (_, _, self._c_width) = state_shapes(network, 0)
+        self._idle: deque[_Batch] = deque(maxlen=_IDLE_BATCHES)
+
+    def takes(self, x: HostArray, offsets: HostArray | None, h: Any, c: Any) -> bool:
+        """Whether `run` can have these as they are. The full checks outlast a small step."""
+        if x.ndim != 2 or x.shape[1] != self._network.inputs or not x.flags.carray:
+            return False
+        sequences = len(x) if offsets is None else len(offsets) - 1
+        for state, width in (h, self._h_width), (c, self._c_width):
+            if state is not None and not (
+                type(state) is np.ndarray
+                and state.shape == (self._states, sequences, width)
+                and state.dtype == self._dtype
+                and state.flags.carray
+            ):
+                return False
+        return True
+
+    def run(
+        self, x: HostArray, offsets: HostArray | None, h: Any, c: Any, with_cells: bool
+    ) -> tuple[HostArray, ...]:
+        """Return y, the cell states, and the final h and c.
+
+        Offsets of None make each row a sequence, and a state of None is zeros.
+        """
+        key = len(x) if offsets is None else offsets.tobytes()
+        try:
+            batch = self._idle.pop()  # which makes it this thread's alone
+        except IndexError:
+            batch = None
+        if batch is None or batch.key != key or batch.workspace.is_outdated():
+            batch = self._prepare(key, np.arange(len(x) + 1) if offsets is None else offsets.copy())
+        final = batch.new_h(), batch.new_c()
+        if h is None:
+            (h := final[0]).fill(0)
+        if c is None:
+            (c := final[1]).fill(0)
+        for layer, layout, packed in self._layers:
+            keep_cells = with_cells and layer == len(self._layers) - 1
+            x, cells = batch.workspace.run(layout, packed, x, layer, (h, c), final, keep_cells)
+        self._idle.append(batch)
+        return x, cells, final[0], final[1]
+
+    def _prepare(self, key: int | bytes, offsets: HostArray) -> _Batch:
+        workspace = Workspace(self._layers[-1][1], offsets, self._dtype, taped=False)
+        h_shape, c_shape = state_shapes(self._network, len(offsets) - 1)
+        new_h, new_c = (
+            memory.allocator(h_shape, self._dtype),
+            memory.allocator(c_shape, self._dtype),
+        )
+        return _Batch(key, workspace, new_h, new_c)
