@@ -7,7 +7,7 @@ import torch
 
 from nopad import Ragged, crf_constraints, crf_decode, crf_loss, crf_marginals, crf_nbest
 from nopad.cpu.threads import Team
-from nopad.ops.crf import autograd, cpu, sweep
+from nopad.ops.crf import cpu, sweep
 from tests.crf import reference
 from tests.crf.entries import bad_search, sample_loss, sample_scores
 from tests.table import LENGTHS, as_numpy, as_torch, assert_close, assert_same_bits, gradients
@@ -278,18 +278,6 @@ def test_nested_input_mixed_kinds_and_frozen_scores(rng):
     expected = gradients(reference.loss(*exact), exact)
     assert_close(gradients(crf_loss(nested, tags, exact[2]), exact)[1], expected[1], 1e-12)
     assert_close(gradients(crf_loss(exact[0], tags, transitions), exact)[0], expected[0], 1e-12)
-
-
-def test_registration(rng):
-    emissions, tags, *parameters = as_torch(sample_loss(rng, [3, 0, 2]), "float32")
-    scores = emissions.values, *parameters, emissions.offsets
-    for op, args in [
-        (autograd.loss, (*scores, tags.values, tags.offsets, None)),
-        (autograd.loss, (*scores, tags.values, tags.offsets, 3)),
-        (autograd.marginals, scores),
-        (autograd.decode, scores),
-    ]:
-        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 
 
 def test_one_compiled_graph_serves_every_batch(rng):

@@ -150,13 +150,6 @@ def test_offsets_are_checked_inside_the_operator(offsets, broken, rng):
         nopad.ctc_loss(*as_torch(args, "float32"))
 
 
-def test_opcheck(rng):
-    logits, labels = as_torch(labelled(rng, [9, 0, 5]), "float32")
-    nopad.ctc_loss(logits, labels)
-    args = logits.values, logits.offsets, labels.values, labels.offsets, 0, True, False, 7
-    assert set(torch.library.opcheck(torch.ops.nopad.ctc_loss, args).values()) == {"SUCCESS"}
-
-
 def test_compiles_without_a_graph_per_batch(rng):
     counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(nopad.ctc_loss, backend=counter, fullgraph=True, dynamic=True)

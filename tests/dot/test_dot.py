@@ -302,15 +302,6 @@ def test_bad_arguments(a, options, error, message):
         nopad.dot(a, np.eye(2), **options)
 
 
-@pytest.mark.parametrize(("by_column", "on_right"), TRANSPOSES)
-def test_opcheck(by_column, on_right):
-    import nopad.ops.dot.autograd  # noqa: F401
-
-    pattern = torch.tensor([0, 2, 2, 3]), torch.tensor([0, 2, 1])
-    values, b = (torch.randn(shape, requires_grad=True) for shape in [(3,), (3, 3)])
-    torch.library.opcheck(torch.ops.nopad.dot, (*pattern, values, b, 3, by_column, on_right))
-
-
 def test_compiled_code_can_call_it(rng):
     matrix, b = untidy_csr(rng, (5, 4)), as_tensor(draw(rng, "dense", (4, 3)))
     doubled = torch.compile(lambda a, b: 2 * nopad.dot(a, b), backend="aot_eager")

@@ -75,8 +75,8 @@ def dirty_memory(monkeypatch):
     """Fill each new array differently, so that an element left unwritten fails every time."""
     allocate, counter = memory.empty, itertools.count(1)
 
-    def dirty(shape, dtype):
-        array = allocate(shape, dtype)
+    def dirty(*args, **options):
+        array = allocate(*args, **options)
         array.fill(next(counter) % 100)
         return array
 

@@ -6,20 +6,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import nopad
 from nopad import Ragged
-from nopad.ops.sequence import autograd
 from tests.sequence.entries import ragged
 from tests.table import as_torch, assert_close, gradients
 
 OFFSETS = torch.tensor([0, 2, 2, 5])
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [("sequence_pool", ("mean", 0.5)), ("sequence_pool", ("max", 0.0)), ("sequence_softmax", ())],
-)
-def test_opcheck(name, options):
-    args = torch.randn(5, 3, requires_grad=True), OFFSETS, *options
-    assert set(torch.library.opcheck(getattr(autograd, name), args).values()) == {"SUCCESS"}
 
 
 def _model(x, mask):

@@ -110,14 +110,6 @@ def test_bad_arguments(a, indices, options, error, message):
         nopad.take(a, indices, **options)
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-def test_opcheck(axis):
-    import nopad.ops.take.autograd  # noqa: F401
-
-    a, indices = torch.randn(4, 5, requires_grad=True), torch.tensor([[3, -1], [0, 0]])
-    torch.library.opcheck(torch.ops.nopad.take, (a, indices, axis, "raise", False, None, False))
-
-
 def test_dense_arrays_load_neither_torch_nor_sparse_scipy(run_python):
     code = (
         "import sys, nopad; nopad.take([1], [0]); print({'torch', 'scipy.sparse'} & {*sys.modules})"

@@ -21,7 +21,8 @@ PANEL_VECTORS = 2
 TILE_ROWS = 6
 # A strip of panels stays in L2 while all rows pass over it. Fitting L1 instead was 5% slower.
 _STRIP_BYTES = 64 << 10
-_CACHED_BYTES = 4 << 20  # a larger operand may come from memory, so is fetched a strip ahead
+# A few rows are fastest if an operand in L3 is fetched just ahead. Otherwise it is a strip ahead.
+_CACHED_BYTES = 4 << 20
 _STEPS_AHEAD = 16
 _LINE_BYTES = 64
 
@@ -169,7 +170,7 @@ def multiply(
                 widest //= 2
             end, row = strip + widest, 0
             ahead = _STEPS_AHEAD * width
-            if panel_bytes * order.panels > _CACHED_BYTES:
+            if tiles > 4 or panel_bytes * order.panels > _CACHED_BYTES:
                 ahead = (_column_of(order, end) - _column_of(order, strip)) * depth
             for tile in range(tiles):
                 height = low + (tile < taller)

@@ -48,8 +48,10 @@ def pack(
 
 
 @traced
-def _transpose_square(source: Any, at: Any, stride: Any, out: Any, out_at: Any) -> None:
-    """Transpose `lanes` by `lanes` elements into a panel, by swapping ever smaller blocks."""
+def transpose_square(
+    source: Any, at: Any, stride: Any, out: Any, out_at: Any, out_stride: Any
+) -> None:
+    """Transpose `lanes` by `lanes` elements, by swapping ever smaller blocks."""
     size = lanes(out)
     rows = [load(source, at + stride * r) for r in range(size)]
     gap = size // 2
@@ -61,7 +63,7 @@ def _transpose_square(source: Any, at: Any, stride: Any, out: Any, out_at: Any) 
             rows[r], rows[r + gap] = shuffle(*pair, low), shuffle(*pair, high)
         gap //= 2
     for k, row in enumerate(rows):
-        store(out, out_at + k * PANEL_VECTORS * size, row)
+        store(out, out_at + out_stride * k, row)
 
 
 @subroutine
@@ -72,7 +74,8 @@ def pack_transposed(source: HostArray, first: int, count: int, out: HostArray) -
     for column in range(0, width, size):
         squares = depth // size if column + size <= count else 0
         for k in range(0, squares * size, size):
-            _transpose_square(source, (first + column) * depth + k, depth, out, k * width + column)
+            at = (first + column) * depth + k
+            transpose_square(source, at, depth, out, k * width + column, width)
         for k in range(squares * size, depth):
             for n in range(column, column + size):
                 out[k * width + n] = source[first + n, k] if n < count else 0

@@ -4,16 +4,16 @@ Everything is float64, in rows of whole cache lines. The padding holds tags that
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nopad.cpu import memory
+from nopad.cpu.gemm import PANEL_VECTORS, Rows, leading, multiply, panel_width
 from nopad.cpu.jit import inline, serial, subroutine
+from nopad.cpu.packing import flat, pack, pack_transposed, transpose_square
 from nopad.cpu.simd import (
     Vector,
-    fma,
     lanes,
     load,
     load_as,
@@ -27,7 +27,7 @@ from nopad.cpu.tracing import Variable, loop, traced, when
 from nopad.cpu.vecmath import exp_nonpositive
 from nopad.tensors.arrays import HostArray
 
-LINE = 8  # float64 values in a cache line, and a whole number of vectors at every width
+LINE = max(8, panel_width(np.float64))  # whole cache lines, and whole panels
 SUMS_IN_FLIGHT = 8  # two arithmetic units with a latency of 4
 TINY = 2.0**-500  # the least weight of what is allowed; a product of two is still a normal number
 
@@ -36,15 +36,17 @@ class Chain(NamedTuple):
     size: int  # the number of tags
     moves: HostArray  # (width, width): the transition scores
     weights: HostArray  # exp(moves - shift), so that each column peaks at 1
+    panels: HostArray  # the weights, packed for `spread`
     shift: HostArray
     start: HostArray
     end: HostArray
+    zeros: HostArray
 
     def reversed(self) -> "Chain":
-        """The same moves, with a row for each target tag."""
-        moves, weights = matrices = memory.empty((2, *self.moves.shape), np.float64)
-        matrices[0], matrices[1] = self.moves.T, self.weights.T
-        return Chain(self.size, moves, weights, self.shift, self.start, self.end)
+        """The same chain with a row of `moves` and of `panels` for each target tag."""
+        matrices = memory.empty((2, *self.moves.shape), np.float64)
+        _transpose(self.moves, self.weights, matrices)
+        return Chain(self.size, matrices[0], self.weights, matrices[1], *self[4:])
 
 
 def padded_width(size: int) -> int:
@@ -53,27 +55,44 @@ def padded_width(size: int) -> int:
 
 def make_chain(transitions: HostArray, start: HostArray, end: HostArray) -> Chain:
     size, width = len(start), padded_width(len(start))
-    block = memory.empty((2 * width + 3, width), np.float64)
-    chain = Chain(size, block[:width], block[width:-3], block[-3], block[-2], block[-1])
-    _fill_chain(chain, transitions, start, end)
-    return chain
+    block = memory.empty((3 * width + 4, width), np.float64, align_from=0)
+    _fill_chain(block, transitions, start, end)
+    matrices = block[:width], block[width : 2 * width], block[2 * width : -4]
+    return Chain(size, *matrices, block[-4], block[-3], block[-2], block[-1])
 
 
 @serial
-def _fill_chain(chain: Chain, transitions: HostArray, start: HostArray, end: HostArray) -> None:
-    size, width = chain.size, len(chain.start)
-    for tag in range(0, width, lanes(chain.moves)):
-        store(chain.start, tag, load_as(np.float64, start, tag, size - tag, -math.inf))
-        store(chain.end, tag, load_as(np.float64, end, tag, size - tag, -math.inf))
-        peak = splat(-math.inf, np.float64)
-        for source in range(width):
+def _fill_chain(block: HostArray, transitions: HostArray, start: HostArray, end: HostArray) -> None:
+    size, width = len(start), block.shape[1]
+    moves, weights, shift = block[:width], block[width : 2 * width], block[-4]
+    tags = range(0, width, lanes(block))
+    for tag in tags:
+        store(shift, tag, splat(-math.inf, block))
+        store(block[-3], tag, load_as(block, start, tag, size - tag, -math.inf))
+        store(block[-2], tag, load_as(block, end, tag, size - tag, -math.inf))
+        store(block[-1], tag, splat(0, block))
+    for source in range(width):
+        for tag in tags:
             count = size - tag if source < size else 0
-            moves = load_as(np.float64, transitions, source * size + tag, count, -math.inf)
-            store(chain.moves, source * width + tag, moves)
-            peak = maximum(moves, peak)
-        store(chain.shift, tag, peak)
-        for at in range(tag, width * width, width):
-            store(chain.weights, at, weigh(load(chain.moves, at), peak))
+            scores = load_as(block, transitions, source * size + tag, count, -math.inf)
+            store(moves[source], tag, scores)
+            store(shift, tag, maximum(scores, load(shift, tag)))
+    for source in range(width):
+        for tag in tags:
+            store(weights[source], tag, weigh(load(moves[source], tag), load(shift, tag)))
+    pack(weights, 0, width, width, width, flat(block[2 * width : -4]), width)
+
+
+@serial
+def _transpose(moves: HostArray, weights: HostArray, out: HostArray) -> None:
+    width, step = len(moves), PANEL_VECTORS * lanes(out)
+    for first in range(0, width, step):
+        pack_transposed(weights, first, step, flat(out[1])[first * width :])
+        for source in range(first, first + step, lanes(out)):
+            for tag in range(0, width, lanes(out)):
+                transpose_square(
+                    moves, source * width + tag, width, out, tag * width + source, width
+                )
 
 
 @traced
@@ -98,35 +117,26 @@ def add_emissions(
     return max_lanes(peak)
 
 
-def _vector_times_matrix(zero: float, accumulate: Callable[..., Vector]) -> Callable[..., None]:
-    """Make the product in one semiring, for a strip of columns whose sums stay in registers."""
-
-    @traced
-    def strip(vector: Any, matrix: Any, out: Any, size: Any, width: Any, column: Any) -> None:
-        step = lanes(out)
-        for span in range(LINE, SUMS_IN_FLIGHT * step + 1, LINE):
-            left = width - column
-            with when(left >= span if span == SUMS_IN_FLIGHT * step else left == span):
-                sums = {at: Variable(splat(zero, out)) for at in range(0, span, step)}
-                with loop(size) as row:
-                    for at, total in sums.items():
-                        entries = load(matrix, row * width + column + at)
-                        total.value = accumulate(vector[row], entries, total.value)
-                for at, total in sums.items():
-                    store(out, column + at, total.value)
-
-    return strip
+@inline
+def spread(chain: Chain, vectors: Rows, out: Rows, count: int, zero_at: HostArray) -> None:
+    """`out[r, j] = sum(vectors[r, i] * weights[i, j])`, for `count` rows."""
+    width, zeros = len(chain.zeros), Rows(chain.zeros, zero_at, 0)
+    multiply(out, zeros, vectors, 1, flat(chain.panels), count, width, leading(width))
 
 
-_sum_product = _vector_times_matrix(0, fma)
-_max_plus = _vector_times_matrix(-math.inf, lambda a, b, best: maximum(a + b, best))
-
-
-@subroutine
-def spread(chain: Chain, vector: HostArray, out: HostArray) -> None:
-    """`out[j] = sum(vector[i] * weights[i, j])`."""
-    for column in range(0, len(out), SUMS_IN_FLIGHT * lanes(out)):
-        _sum_product(vector, chain.weights, out, chain.size, len(out), column)
+@traced
+def _max_plus(vector: Any, matrix: Any, out: Any, size: Any, width: Any, column: Any) -> None:
+    """One strip of columns, whose maxima stay in registers."""
+    step, left = lanes(out), width - column
+    for span in range(LINE, SUMS_IN_FLIGHT * step + 1, LINE):
+        with when(left >= span if span == SUMS_IN_FLIGHT * step else left == span):
+            tops = {at: Variable(splat(-math.inf, out)) for at in range(0, span, step)}
+            with loop(size) as row:
+                for at, top in tops.items():
+                    scores = vector[row] + load(matrix, row * width + column + at)
+                    top.value = maximum(scores, top.value)
+            for at, top in tops.items():
+                store(out, column + at, top.value)
 
 
 @subroutine

@@ -1,14 +1,17 @@
 """The CRF operators on host arrays. Shapes and dtypes are checked by now; contents are not."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from nopad.cpu import memory
-from nopad.cpu.jit import serial
+from nopad.cpu.jit import inline, serial
+from nopad.cpu.simd import lanes, load, store
 from nopad.ops.crf.chain import Chain, make_chain
 from nopad.ops.crf.contents import check_paths_exist, check_same_lengths, check_tags
-from nopad.ops.crf.flow import count_moves, expect_earlier, flow_back
+from nopad.ops.crf.counts import count_moves
+from nopad.ops.crf.flow import expect_earlier, flow_back
 from nopad.ops.crf.lattice import Lattice, empty_lattices, lattice_at, sum_paths
 from nopad.ops.crf.viterbi import best_paths, rank_paths
 from nopad.tensors.arrays import HostArray
@@ -28,12 +31,13 @@ def loss(
     """Return the losses, and the lattices: of all paths, and of those that fit partial tags."""
     check_offsets("crf_loss", "emissions.offsets", offsets, len(emissions))
     check_same_lengths(offsets, tag_offsets)
-    check_tags(tags, offsets, len(start), unknown_tag)
+    if unknown_tag is not None or not _are_tags(tags, len(start)):
+        check_tags(tags, offsets, len(start), unknown_tag)
     chain = make_chain(transitions, start, end)
     lattices = empty_lattices(1 if unknown_tag is None else 2, chain, offsets)
     log_z = sum_paths(chain, emissions, offsets, lattice_at(*lattices, 0))
     if unknown_tag is None:
-        gold = np.zeros_like(log_z)
+        gold = np.zeros(len(log_z))
         _score_gold(chain, emissions, offsets, tags, gold)
     else:
         fits = (tags[:, None] == np.arange(chain.size)) | (tags[:, None] == unknown_tag)
@@ -58,7 +62,8 @@ def loss_backward(
 ) -> tuple[HostArray, ...]:
     """Each gradient is an expected count under the model, less the count under the gold tags."""
     chain = make_chain(transitions, start, end)
-    amounts = np.where(losses == math.inf, 0.0, d_losses.astype(np.float64))
+    amounts = d_losses.astype(np.float64)
+    amounts[losses == math.inf] = 0
     counts = memory.zeros(chain.moves.shape, np.float64)
 
     def expect(lattice: Lattice, amounts: HostArray) -> HostArray:
@@ -70,7 +75,8 @@ def loss_backward(
 
     flow = expect(lattice_at(tables, in_logs, 0), amounts)
     if len(tables) == 1:
-        check_tags(tags, offsets, chain.size, None)  # the caller's array may have changed since
+        if not _are_tags(tags, chain.size):  # the caller's array may have changed since
+            check_tags(tags, offsets, chain.size, None)
         _discount_gold(offsets, tags, amounts, flow, counts)
     else:
         flow += expect(lattice_at(tables, in_logs, 1), -amounts)
@@ -85,7 +91,9 @@ def marginals(
     offsets: HostArray,
 ) -> HostArray:
     _, _, flow, _ = _posterior(emissions, transitions, start, end, offsets)
-    return _unpadded(flow, start)
+    out = memory.empty(emissions.shape, emissions.dtype)
+    out[...] = flow[:, : len(start)]
+    return out
 
 
 def marginals_backward(
@@ -172,16 +180,19 @@ def _gradients(
     flow: HostArray, counts: HostArray, offsets: HostArray, start: HostArray
 ) -> tuple[HostArray, ...]:
     """The gradients of emissions, transitions, start and end."""
-    edges = np.zeros((2, len(start)))
-    _sum_edges(flow, offsets, edges)
-    d_start, d_end = edges[0].astype(start.dtype), edges[1].astype(start.dtype)
-    return _unpadded(flow, start), _unpadded(counts[: len(start)], start), d_start, d_end
+    size, dtype = len(start), start.dtype
+    d_emissions, d_moves = memory.empty((len(flow), size), dtype), memory.empty((size, size), dtype)
+    gradients = d_emissions, d_moves, np.empty(size, dtype), np.empty(size, dtype)
+    _round_gradients(flow, counts, offsets, np.zeros((2, flow.shape[1])), gradients)
+    return gradients
 
 
-def _unpadded(table: HostArray, start: HostArray) -> HostArray:
-    out = memory.empty((len(table), len(start)), start.dtype)
-    out[...] = table[:, : len(start)]
-    return out
+@serial
+def _are_tags(tags: HostArray, size: int) -> bool:
+    found = True
+    for tag in tags:
+        found &= 0 <= tag < size
+    return found
 
 
 @serial
@@ -215,11 +226,26 @@ def _discount_gold(
                 counts[tags[row - 1], tags[row]] -= amounts[sequence]
 
 
+@inline
+def _round(row: HostArray, out: HostArray) -> None:
+    for tag in range(0, len(out), lanes(row)):
+        store(out, tag, load(row, tag), len(out) - tag)
+
+
 @serial
-def _sum_edges(flow: HostArray, offsets: HostArray, edges: HostArray) -> None:
+def _round_gradients(
+    flow: HostArray, counts: HostArray, offsets: HostArray, edges: HostArray, out: Any
+) -> None:
+    d_emissions, d_moves, d_start, d_end = out
     for sequence in range(len(offsets) - 1):
         first, last = offsets[sequence], offsets[sequence + 1]
         if last > first:
-            for tag in range(edges.shape[1]):
-                edges[0, tag] += flow[first, tag]
-                edges[1, tag] += flow[last - 1, tag]
+            for tag in range(0, flow.shape[1], lanes(flow)):
+                store(edges[0], tag, load(edges[0], tag) + load(flow[first], tag))
+                store(edges[1], tag, load(edges[1], tag) + load(flow[last - 1], tag))
+    for row in range(len(flow)):
+        _round(flow[row], d_emissions[row])
+    for source in range(len(d_moves)):
+        _round(counts[source], d_moves[source])
+    _round(edges[0], d_start)
+    _round(edges[1], d_end)

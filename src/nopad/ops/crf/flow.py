@@ -5,23 +5,29 @@ sequence's last row can flow back along the chain, and leaves the marginals behi
 on the way, so these recursions need no scaling, and no test of range of their own.
 """
 
-from typing import Any
-
 import numpy as np
 
 from nopad.cpu import memory
+from nopad.cpu.gemm import Rows
 from nopad.cpu.jit import inline
-from nopad.cpu.launch import Task, kernel, sequence_span, span
+from nopad.cpu.launch import Task, kernel, sequence_span
+from nopad.cpu.packing import flat
 from nopad.cpu.simd import Vector, fma, lanes, load, splat, store, where
-from nopad.cpu.threads import Team
-from nopad.cpu.tracing import Variable, loop, traced
 from nopad.cpu.vecmath import exp_nonpositive
-from nopad.ops.crf.chain import LINE, SUMS_IN_FLIGHT, Chain, spread, step_nanoseconds
+from nopad.ops.crf.chain import LINE, Chain, spread, step_nanoseconds
 from nopad.ops.crf.lattice import Lattice
-from nopad.ops.crf.sweep import Sweep, Window, rows_in
+from nopad.ops.crf.sweep import (
+    AT,
+    GROUP,
+    SEQUENCE,
+    ZERO,
+    Sweep,
+    Window,
+    keep_live,
+    rows_in,
+    start_group,
+)
 from nopad.tensors.arrays import HostArray
-
-_ROWS_PER_PASS = 64  # their ratios stay in the cache while every tile of counts passes over them
 
 
 def flow_back(
@@ -33,24 +39,10 @@ def flow_back(
     the flow itself. A sequence's first row has none.
     """
     ratios = memory.empty(flow.shape, np.float64)
-    sweep = Sweep(offsets, _row_nanoseconds(chain, lattice))
-    scratch = memory.empty((sweep.workers, flow.shape[1] + LINE), np.float64)
-    sweep.run(_flow_back, chain.reversed(), lattice, offsets, amounts, flow, ratios, scratch)
+    sweep = Sweep(offsets, row_nanoseconds(chain, lattice), GROUP)
+    args = chain.reversed(), lattice, offsets, amounts, flow, ratios
+    sweep.run(_flow_back, *args, sweep.new_indices())
     return ratios
-
-
-def count_moves(
-    chain: Chain,
-    lattice: Lattice,
-    offsets: HostArray,
-    ratios: HostArray,
-    factors: HostArray | None,
-    counts: HostArray,
-) -> None:
-    """Add the flow through each move to `counts`, times its source's entry in `factors`, if any."""
-    team = Team(len(ratios) * _row_nanoseconds(chain, lattice) / 2)
-    tasks = team.task_count(len(counts) // LINE)
-    team.run(_count_moves, tasks, chain, lattice, offsets, ratios, factors, counts)
 
 
 def expect_earlier(
@@ -58,13 +50,15 @@ def expect_earlier(
 ) -> HostArray:
     """For each row and tag, the expected sum of `rewards` at the earlier tags of a path there."""
     earlier = memory.zeros(rewards.shape, np.float64)
-    sweep = Sweep(offsets, _row_nanoseconds(chain, lattice))
+    sweep = Sweep(offsets, row_nanoseconds(chain, lattice))
     scratch = memory.empty((sweep.workers, rewards.shape[1] + LINE), np.float64)
-    sweep.run(_expect_earlier, chain, lattice, offsets, rewards, earlier, scratch)
+    sweep.run(
+        _expect_earlier, chain, lattice, offsets, rewards, earlier, scratch, np.zeros(1, np.int64)
+    )
     return earlier
 
 
-def _row_nanoseconds(chain: Chain, lattice: Lattice) -> float:
+def row_nanoseconds(chain: Chain, lattice: Lattice) -> float:
     return step_nanoseconds(chain, in_logs=bool(np.count_nonzero(lattice.in_logs)))
 
 
@@ -74,7 +68,7 @@ def _per_mass(amounts: Vector, mass: Vector) -> Vector:
 
 
 @inline
-def _through_move(
+def through_move(
     chain: Chain, lattice: Lattice, row: int, source: int, tag: int, amounts: Vector
 ) -> Vector:
     """In log space: how much of `amounts`, at the tags from `tag` on, came from `source`."""
@@ -94,27 +88,35 @@ def _flow_back(
     amounts: HostArray,
     flow: HostArray,
     ratios: HostArray,
-    scratch: HostArray,
+    all_indices: HostArray,
 ) -> None:
-    width, step = flow.shape[1], lanes(flow)
-    pulled = scratch[task.worker, :width]
+    width, size, indices = flow.shape[1], lanes(flow), all_indices[task.worker]
     first_sequence, last_sequence = sequence_span(task, offsets)
     for sequence in range(first_sequence, last_sequence):
         first, low, high, last = rows_in(window, offsets, sequence)
         if low == first < last and amounts[sequence] != 0:  # with no path, the shares may be NaN
-            for at in range((last - 1) * width, last * width, step):
+            for at in range((last - 1) * width, last * width, size):
                 store(flow, at, fma(amounts[sequence], load(lattice.shares, at), load(flow, at)))
-        for mirrored in range(max(low, first + 1), high):
-            row = first + last - mirrored
-            if lattice.in_logs[sequence]:
-                _pull_in_logs(reverse, lattice, row, flow, ratios)
-                continue
-            for at in range(row * width, (row + 1) * width, step):
-                store(ratios, at, _per_mass(load(flow, at), load(lattice.arriving, at)))
-            spread(reverse, ratios[row], pulled)
-            for tag in range(0, width, step):
-                at = (row - 1) * width + tag
-                store(flow, at, fma(load(lattice.shares, at), load(pulled, tag), load(flow, at)))
+        if lattice.in_logs[sequence]:
+            for mirrored in range(max(low, first + 1), high):
+                _pull_in_logs(reverse, lattice, first + last - mirrored, flow, ratios)
+
+    # What is pulled to a row waits in the place that the row's own ratios then take.
+    own, pulled = Rows(flat(ratios), indices[AT], 0), Rows(flat(ratios), indices[AT], -width)
+    for group in range(first_sequence, last_sequence, GROUP):
+        live = start_group(indices, group, last_sequence)
+        for step in range(max(window.low, 1), window.high):
+            live = keep_live(indices, live, offsets, step, lattice.in_logs)
+            if live == 0:
+                break
+            for i in range(live):
+                start = indices[AT, i] = (offsets[indices[SEQUENCE, i] + 1] - step) * width
+                for at in range(start, start + width, size):
+                    store(ratios, at, _per_mass(load(flow, at), load(lattice.arriving, at)))
+            spread(reverse, own, pulled, live, indices[ZERO])
+            for start in indices[AT][:live]:
+                for at in range(start - width, start, size):
+                    store(flow, at, fma(load(lattice.shares, at), load(ratios, at), load(flow, at)))
 
 
 @inline
@@ -134,67 +136,6 @@ def _pull_in_logs(
         store(flow, at, total)
 
 
-@traced
-def _times_factor(value: Any, factors: Any, at: Any) -> Any:
-    return value if factors is None else value * factors[at]
-
-
-@traced
-def _count_tile(
-    chain: Any, shares: Any, ratios: Any, factors: Any, counts: Any, place: Any
-) -> None:
-    """Add the outer products of some rows' shares and ratios to a square of LINE by LINE moves."""
-    row, rows, source, tag, width = place
-    columns = range(0, LINE, lanes(counts))
-    height = SUMS_IN_FLIGHT // len(columns)
-    with loop(LINE // height) as part:
-        top = source + part * height
-        sums = [[Variable(splat(0, counts)) for _ in columns] for _ in range(height)]
-        with loop(rows) as step:
-            at = (row + step) * width
-            targets = [load(ratios, at + tag + column) for column in columns]
-            for r in range(height):
-                before = at - width + top + r
-                share = _times_factor(shares[before], factors, before)
-                for total, target in zip(sums[r], targets, strict=True):
-                    total.value = fma(share, target, total.value)
-        for r in range(height):
-            for total, column in zip(sums[r], columns, strict=True):
-                at = (top + r) * width + tag + column
-                store(counts, at, fma(load(chain.weights, at), total.value, load(counts, at)))
-
-
-@kernel
-def _count_moves(
-    task: Task,
-    chain: Chain,
-    lattice: Lattice,
-    offsets: HostArray,
-    ratios: HostArray,
-    factors: HostArray | None,
-    counts: HostArray,
-) -> None:
-    # A task owns some rows of `counts` and visits every sequence, so each sum has one order.
-    width = len(counts)
-    low, high = span(task, width // LINE)
-    for sequence in range(len(offsets) - 1):
-        first, last = offsets[sequence], offsets[sequence + 1]
-        if not lattice.in_logs[sequence]:
-            for row in range(first + 1, last, _ROWS_PER_PASS):
-                for source in range(low * LINE, high * LINE, LINE):
-                    for tag in range(0, width, LINE):
-                        place = (row, min(_ROWS_PER_PASS, last - row), source, tag, width)
-                        _count_tile(chain, lattice.shares, ratios, factors, counts, place)
-            continue
-        for row in range(first + 1, last):
-            for source in range(low * LINE, min(high * LINE, chain.size)):
-                for tag in range(0, width, lanes(counts)):
-                    amounts = load(ratios, row * width + tag)
-                    amounts = _times_factor(amounts, factors, (row - 1) * width + source)
-                    moved = _through_move(chain, lattice, row, source, tag, amounts)
-                    store(counts, source * width + tag, load(counts, source * width + tag) + moved)
-
-
 @kernel
 def _expect_earlier(
     task: Task,
@@ -205,6 +146,7 @@ def _expect_earlier(
     rewards: HostArray,
     earlier: HostArray,
     scratch: HostArray,
+    zero: HostArray,
 ) -> None:
     width, step = rewards.shape[1], lanes(rewards)
     gained = scratch[task.worker, :width]
@@ -218,7 +160,7 @@ def _expect_earlier(
                 so_far = load(earlier, at) + load(rewards, at)
                 store(gained, tag, so_far if in_logs else so_far * load(lattice.shares, at))
             if not in_logs:
-                spread(chain, gained, earlier[row])
+                spread(chain, Rows(gained, zero, 0), Rows(earlier[row], zero, 0), 1, zero)
                 for at in range(row * width, (row + 1) * width, step):
                     store(earlier, at, _per_mass(load(earlier, at), load(lattice.arriving, at)))
                 continue
@@ -226,5 +168,5 @@ def _expect_earlier(
                 total = splat(0, earlier)
                 for source in range(chain.size):
                     amounts = splat(gained[source], earlier)
-                    total += _through_move(chain, lattice, row, source, tag, amounts)
+                    total += through_move(chain, lattice, row, source, tag, amounts)
                 store(earlier, row * width + tag, total)

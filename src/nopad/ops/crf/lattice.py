@@ -16,8 +16,10 @@ from typing import NamedTuple
 import numpy as np
 
 from nopad.cpu import memory
-from nopad.cpu.jit import inline, subroutine
+from nopad.cpu.gemm import Rows
+from nopad.cpu.jit import inline
 from nopad.cpu.launch import Task, kernel, sequence_span
+from nopad.cpu.packing import flat
 from nopad.cpu.simd import any_lane, lanes, load, maximum, splat, store, sum_lanes, where
 from nopad.cpu.vecmath import exp_nonpositive, log
 from nopad.ops.crf.chain import (
@@ -29,7 +31,18 @@ from nopad.ops.crf.chain import (
     step_nanoseconds,
     weigh,
 )
-from nopad.ops.crf.sweep import Rows, Sweep, Window, rows_in
+from nopad.ops.crf.sweep import (
+    AT,
+    GROUP,
+    SEQUENCE,
+    ZERO,
+    Stretch,
+    Sweep,
+    Window,
+    keep_live,
+    rows_in,
+    start_group,
+)
 from nopad.tensors.arrays import HostArray
 
 FLOOR = 2.0**-220  # TINY / FLOOR**2 is 2**-60
@@ -62,70 +75,97 @@ def lattice_at(tables: HostArray, in_logs: HostArray, index: int) -> Lattice:
 def sum_paths(chain: Chain, emissions: HostArray, offsets: HostArray, out: Lattice) -> HostArray:
     """Fill the lattice, and return each sequence's log Z: the log-sum-exp of its paths' scores."""
     log_z = np.zeros(len(offsets) - 1)
+    sweep = Sweep(offsets, step_nanoseconds(chain), GROUP)
     args = chain, emissions, offsets, out, log_z
-    Sweep(offsets, step_nanoseconds(chain)).run(_sum_paths, False, *args)
-    if np.count_nonzero(np.isnan(log_z, out=out.in_logs)):
+    sweep.run(_sum_scaled, *args, sweep.new_indices())
+    if np.count_nonzero(out.in_logs):
         log_z[out.in_logs] = 0
-        Sweep(offsets, step_nanoseconds(chain, in_logs=True)).run(_sum_paths, True, *args)
+        Sweep(offsets, step_nanoseconds(chain, in_logs=True)).run(_sum_logs, *args)
     return log_z
 
 
 @kernel
-def _sum_paths(
+def _sum_scaled(
     task: Task,
     window: Window,
-    in_logs: bool,
+    chain: Chain,
+    emissions: HostArray,
+    offsets: HostArray,
+    lattice: Lattice,
+    log_z: HostArray,
+    all_indices: HostArray,
+) -> None:
+    first, last = sequence_span(task, offsets)
+    indices, width = all_indices[task.worker], len(chain.start)
+    before = Rows(flat(lattice.shares), indices[AT], -width)
+    arriving = Rows(flat(lattice.arriving), indices[AT], 0)
+    for group in range(first, last, GROUP):
+        live = start_group(indices, group, last)
+        for step in range(window.low, window.high):
+            live = keep_live(indices, live, offsets, step, lattice.in_logs)
+            if live == 0:
+                break
+            for i in range(live):
+                indices[AT, i] = (offsets[indices[SEQUENCE, i]] + step) * width
+            if step:
+                spread(chain, before, arriving, live, indices[ZERO])
+            for sequence in indices[SEQUENCE][:live]:
+                row = offsets[sequence] + step
+                edges = step == 0, row == offsets[sequence + 1] - 1
+                log_z[sequence] += _scale_row(chain, emissions, row, edges, lattice)
+                if math.isnan(log_z[sequence]):
+                    lattice.in_logs[sequence] = True
+
+
+@inline
+def _scale_row(
+    chain: Chain, emissions: HostArray, row: int, edges: tuple[bool, bool], lattice: Lattice
+) -> float:
+    """Return what a row adds to log Z, or NaN if scaled probabilities cannot vouch for it."""
+    (is_first, is_last), shares, arriving = edges, lattice.shares[row], lattice.arriving[row]
+    tags = range(0, len(shares), lanes(shares))
+    if is_first:
+        for tag in tags:
+            store(arriving, tag, splat(1, shares))
+    base = chain.start if is_first else chain.shift
+    peak = add_emissions(chain, emissions, row, is_last, base, shares)
+    totals = splat(0, shares)
+    for tag in tags:
+        mass = load(arriving, tag)
+        if any_lane((mass > 0) & (mass < FLOOR)):
+            return math.nan
+        mass *= weigh(load(shares, tag), peak)
+        store(shares, tag, mass)
+        totals += mass
+    total = sum_lanes(totals)
+    if not total >= FLOOR:
+        return math.nan
+    for tag in tags:
+        mass = load(shares, tag)
+        store(shares, tag, where(mass > 0, maximum(TINY, mass * (1 / total)), 0.0))
+    return peak + math.log(total)
+
+
+@kernel
+def _sum_logs(
+    task: Task,
+    window: Window,
     chain: Chain,
     emissions: HostArray,
     offsets: HostArray,
     lattice: Lattice,
     log_z: HostArray,
 ) -> None:
-    first_sequence, last_sequence = sequence_span(task, offsets)
-    for sequence in range(first_sequence, last_sequence):
-        rows, so_far = rows_in(window, offsets, sequence), log_z[sequence]
-        if not in_logs and not math.isnan(so_far):
-            log_z[sequence] = _sum_scaled(chain, emissions, rows, lattice, so_far)
-        elif lattice.in_logs[sequence] and rows.low < rows.high:
-            log_z[sequence] = _sum_in_logs(chain, emissions, rows, lattice, so_far)
+    first, last = sequence_span(task, offsets)
+    for sequence in range(first, last):
+        rows = rows_in(window, offsets, sequence)
+        if lattice.in_logs[sequence] and rows.low < rows.high:
+            log_z[sequence] = _add_rows_in_logs(chain, emissions, rows, lattice, log_z[sequence])
 
 
 @inline
-def _sum_scaled(
-    chain: Chain, emissions: HostArray, rows: Rows, lattice: Lattice, log_z: float
-) -> float:
-    """Return `log_z` after these rows, or NaN if scaled probabilities cannot vouch for it."""
-    first, low, high, last = rows
-    for row in range(low, high):
-        shares, arriving = lattice.shares[row], lattice.arriving[row]
-        if row == first:
-            for tag in range(0, len(shares), lanes(shares)):
-                store(arriving, tag, splat(1, shares))
-        else:
-            spread(chain, lattice.shares[row - 1], arriving)
-        base = chain.start if row == first else chain.shift
-        peak = add_emissions(chain, emissions, row, row == last - 1, base, shares)
-        totals = splat(0, shares)
-        for tag in range(0, len(shares), lanes(shares)):
-            mass = load(arriving, tag)
-            if any_lane((mass > 0) & (mass < FLOOR)):
-                return math.nan
-            mass *= weigh(load(shares, tag), peak)
-            store(shares, tag, mass)
-            totals += mass
-        total = sum_lanes(totals)
-        if not total >= FLOOR:
-            return math.nan
-        for tag in range(0, len(shares), lanes(shares)):
-            mass = load(shares, tag)
-            store(shares, tag, where(mass > 0, maximum(TINY, mass * (1 / total)), 0.0))
-        log_z += peak + math.log(total)
-    return log_z
-
-
-@subroutine
-def _sum_in_logs(
-    chain: Chain, emissions: HostArray, rows: Rows, lattice: Lattice, log_z: float
+def _add_rows_in_logs(
+    chain: Chain, emissions: HostArray, rows: Stretch, lattice: Lattice, log_z: float
 ) -> float:
     first, low, high, last = rows
     for row in range(low, high):

@@ -7,12 +7,18 @@ A recursion keeps its whole state in its tables, so the cuts change no bit.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nopad.cpu.jit import inline
 from nopad.cpu.threads import Team
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.offsets import to_lengths
 
 _WINDOW_NANOSECONDS = 100_000_000
+
+# Sequences advance in groups, so that one pass over the weights serves several.
+GROUP = 24
+SEQUENCE, AT, ZERO = range(3)  # a worker's index vectors, which list the live ones of a group
 
 
 class Window(NamedTuple):
@@ -23,7 +29,7 @@ class Window(NamedTuple):
     is_only: bool
 
 
-class Rows(NamedTuple):
+class Stretch(NamedTuple):
     """A sequence has the rows `[first, last)`, of which `[low, high)` are in the window."""
 
     first: int
@@ -35,13 +41,18 @@ class Rows(NamedTuple):
 class Sweep:
     """A pass over all sequences, at about `step_nanoseconds` a row, on `workers` threads."""
 
-    def __init__(self, offsets: HostArray, step_nanoseconds: float) -> None:
-        rows = int(offsets[-1])
-        self._team = Team(rows * step_nanoseconds)
-        self._tasks = self._team.task_count(len(offsets) - 1)
+    def __init__(self, offsets: HostArray, step_nanoseconds: float, per_task: int = 1) -> None:
+        """A task gets `per_task` sequences or more, if that leaves one for every thread."""
+        rows, sequences = int(offsets[-1]), len(offsets) - 1
+        self._team = team = Team(rows * step_nanoseconds)
+        most = team.size * max(1, sequences // (team.size * per_task))
+        self._tasks = team.task_count(min(most, sequences))
         is_quick = rows * step_nanoseconds < _WINDOW_NANOSECONDS
         self._windows = windows(rows if is_quick else to_lengths(offsets).max(), step_nanoseconds)
         self.workers = self._team.size
+
+    def new_indices(self) -> HostArray:
+        return np.zeros((self.workers, 3, GROUP), np.int64)
 
     def run(self, kernel: Callable[..., None], *args: Any) -> None:
         """Call `kernel(task, window, *args)` for each window in turn."""
@@ -55,6 +66,29 @@ def windows(steps: int, step_nanoseconds: float) -> list[Window]:
 
 
 @inline
-def rows_in(window: Window, offsets: HostArray, sequence: int) -> Rows:
+def rows_in(window: Window, offsets: HostArray, sequence: int) -> Stretch:
     first, last = offsets[sequence], offsets[sequence + 1]
-    return Rows(first, min(first + window.low, last), min(first + window.high, last), last)
+    return Stretch(first, min(first + window.low, last), min(first + window.high, last), last)
+
+
+@inline
+def start_group(indices: HostArray, first: int, last: int) -> int:
+    """List the group that starts at sequence `first`, and return its size."""
+    count = min(GROUP, last - first)
+    for i in range(count):
+        indices[SEQUENCE, i] = first + i
+    return count
+
+
+@inline
+def keep_live(
+    indices: HostArray, count: int, offsets: HostArray, step: int, excluded: HostArray
+) -> int:
+    """Drop the listed sequences that are excluded, or have no such step. Count the rest."""
+    live = 0
+    for i in range(count):
+        sequence = indices[SEQUENCE, i]
+        if offsets[sequence] + step < offsets[sequence + 1] and not excluded[sequence]:
+            indices[SEQUENCE, live] = sequence
+            live += 1
+    return live

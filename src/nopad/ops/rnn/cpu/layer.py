@@ -18,7 +18,6 @@ from nopad.ops.rnn.cpu.products import Operand, input_gradient, weight_gradient
 from nopad.ops.rnn.cpu.weights import (
     Weights,
     by_direction,
-    matrices,
     pack_for_backward,
     pack_for_forward,
 )
@@ -89,41 +88,34 @@ def backward(
     d_x = input_gradient(layout, packed.input, records) if needs_x else np.empty(0, x.dtype)
     gradients = [d_x, *d_state]
     if needs_weights:
-        for own in zip(directions, tape, records, strict=True):
-            gradients += _weight_gradients(layout, x, *own).values()
+        stacked = _weight_gradients(layout, x, directions, tape, records).values()
+        gradients += [gradient[d] for d in range(len(directions)) for gradient in stacked]
     return gradients
 
 
 def _weight_gradients(
-    layout: Layout, x: HostArray, weights: Weights, tape: HostArray, records: HostArray
+    layout: Layout, x: HostArray, weights: list[Weights], tape: HostArray, records: HostArray
 ) -> Weights:
-    out = {role: memory.empty(weight.shape, x.dtype) for role, weight in weights.items()}
-    w_input, w_recurrent, w_second = matrices(layout, out)
-    assert w_recurrent is not None
-    gates, previous_h = Operand(records, 0), Operand(tape, layout.saved)
+    """Each has a leading axis for the directions."""
+    directions, gates, hidden = len(weights), layout.gates, layout.hidden
+    out: Weights = {}
 
-    def sums_only(first: int, count: int) -> HostArray:
-        nothing = np.empty((count, layout.hidden, 0), x.dtype)
-        return weight_gradient(Operand(records, first), previous_h, nothing)
+    def product(first: int, source: Operand, count: int, size: int, columns: int) -> Any:
+        gradient = memory.empty((directions, count, size, columns), x.dtype)
+        return gradient, weight_gradient(Operand(records, first), source, gradient)
 
-    b_ih = (
-        sums_only(0, layout.gates)
-        if w_input is None
-        else weight_gradient(gates, Operand(x, 0), w_input)
-    )
-    weight_gradient(gates, previous_h, w_recurrent)
-    b_hh = b_ih.copy()
-    if w_second is not None:
-        first, source = {
-            LSTM_PROJECTED: (layout.projected, Operand(tape, layout.aux)),
-            GRU_RESET_AFTER: (layout.aux, previous_h),
-            GRU_RESET_BEFORE: (2 * layout.block, Operand(tape, layout.aux)),
-        }[layout.cell]
-        sums = weight_gradient(Operand(records, first), source, w_second)
-        if layout.cell == GRU_RESET_AFTER:
-            b_hh[2:] = sums
-    if "bias_ih" in out:
-        out["bias_ih"], out["bias_hh"] = b_ih.ravel(), b_hh.ravel()
+    previous_h, aux = Operand(tape, layout.saved), Operand(tape, layout.aux)
+    out["weight_ih"], b_ih = product(0, Operand(x[None], 0), gates, hidden, layout.inputs)
+    w_hh, b_hh = product(0, previous_h, layout.recurrent_gates, hidden, layout.outputs)
+    if layout.cell == LSTM_PROJECTED:
+        out["weight_hr"], _ = product(layout.projected, aux, 1, layout.outputs, hidden)
+    elif layout.cell in (GRU_RESET_AFTER, GRU_RESET_BEFORE):
+        place = (
+            (layout.aux, previous_h) if layout.cell == GRU_RESET_AFTER else (2 * layout.block, aux)
+        )
+        w_hn, b_hn = product(*place, 1, hidden, hidden)
+        w_hh, b_hh = np.concatenate([w_hh, w_hn], 1), np.concatenate([b_hh, b_hn], 1)
     if layout.peepholes:
-        out["weight_peephole"] = sums_only(layout.saved, 3)
-    return out
+        _, out["weight_peephole"] = product(layout.saved, aux, 3, hidden, 0)
+    out |= {"weight_hh": w_hh, "bias_ih": b_ih, "bias_hh": b_hh}
+    return {role: out[role].reshape(directions, *w.shape) for role, w in weights[0].items()}

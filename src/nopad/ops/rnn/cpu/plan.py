@@ -23,8 +23,8 @@ _NANOSECONDS_PER_WINDOW = 200_000_000
 _MULTIPLY_ADDS_PER_NANOSECOND = 40
 _POINTWISE_DEPTH = 32  # a gate's activation costs as much as this many multiply-adds
 _ROWS_PER_STEP = 2  # a step streams all the recurrent weights, however few rows are live
-_NANOSECONDS_PER_MEETING = 200  # for each member of the crew
-_NANOSECONDS_PER_SHARED_UNIT = 0.25  # the cores of a crew read each other's results
+_NANOSECONDS_PER_MEETING = 350  # for each member of the crew
+_NANOSECONDS_PER_SHARED_UNIT = 1.5  # the cores of a crew read each other's results
 
 
 class Groups(NamedTuple):

@@ -9,18 +9,18 @@ from nopad.cpu import memory
 from nopad.cpu.gemm import PANEL_VECTORS, Rows, leading, multiply, padded, panel_width
 from nopad.cpu.jit import inline
 from nopad.cpu.launch import Task, kernel, span
-from nopad.cpu.packing import clear, copy, flat, pack
-from nopad.cpu.simd import lanes, load, store
+from nopad.cpu.packing import clear, copy, flat, pack, transpose_square
+from nopad.cpu.simd import lanes, load, prefetch, splat, store
 from nopad.cpu.threads import Team
 from nopad.ops.rnn.cpu.layout import Layout, row_stride
 from nopad.tensors.arrays import HostArray
 
 _NANOSECONDS_PER_MULTIPLY_ADD = 1 / 40
+_NANOSECONDS_PER_COPY = 0.3
 _INPUT_ROWS = 96
-_BLOCK_UNITS, _BLOCK_COLUMNS = 288, 256  # the most of a weight's gradient in one task
-_PACKED_ROWS = 128
+_BLOCK_UNITS = 96  # the most rows of a weight's gradient in one task
 # Sums start again from zero this often, so that rounding does not grow with the batch.
-_SUMMED_ROWS = 16 * _PACKED_ROWS
+_PASS_ROWS = 496
 
 
 def input_gradient(layout: Layout, packed: HostArray, records: HostArray) -> HostArray:
@@ -63,118 +63,124 @@ def _input_gradient(
 
 
 class Operand(NamedTuple):
-    """The columns of a matrix from `first` on."""
+    """The columns from `first` on of a matrix per direction, or of one that serves both."""
 
-    matrix: HostArray
+    matrices: HostArray
     first: int
 
 
-class _Scratch(NamedTuple):
-    """A row per worker. `units` and `columns` are packed operands, `_PACKED_ROWS` deep."""
-
-    units: HostArray
-    columns: HostArray
-    products: HostArray
-    totals: HostArray
-    unit_at: HostArray
-    product_at: HostArray
-
-
 def weight_gradient(gates: Operand, source: Operand, out: HostArray) -> HostArray:
-    """Set `out[g, u, n]` to the sum over rows of unit u of gate g times column n of `source`.
+    """Set `out[d, g, u, n]` to the sum over rows of unit u of gate g times column n of `source`.
 
-    Returns the plain sums over rows of the units, `(gates, size)`: the gradient of a bias.
+    Returns the plain sums over rows of the units, `out.shape[:3]`: the gradient of a bias.
     One task owns each block of `out`, so the sums have one order at any thread count.
     """
-    count, size, columns = out.shape
-    dtype, width = out.dtype, panel_width(out.dtype)
-    block = padded(size, dtype)
-    totals = np.empty((count, size), dtype)
-    team = Team(len(gates.matrix) * count * block * (columns + 8) * _NANOSECONDS_PER_MULTIPLY_ADD)
-    panels = count * block // width
-    across = max(1, math.ceil(columns / _BLOCK_COLUMNS))
-    unit = team.size // math.gcd(team.size, across)
-    down = min(panels, unit * math.ceil(count * block / (unit * _BLOCK_UNITS)))
-    most_units = math.ceil(panels / down) * width
-    most_columns = math.ceil(padded(columns, dtype) // width / across) * width
-    stride, units = row_stride(most_columns, dtype.itemsize), np.arange(most_units)
-    scratch = _Scratch(
-        *(
-            memory.empty((team.size, length), dtype)
-            for length in (most_units * _PACKED_ROWS, most_columns * _PACKED_ROWS)
-        ),
-        products=memory.empty((team.size, most_units * stride), dtype),
-        totals=np.empty((team.size, most_units), dtype),
-        unit_at=units // width * (width * _PACKED_ROWS) + units % width,
-        product_at=units * stride,
-    )  # type: ignore[misc]
-    team.run(_weight_gradient, down * across, gates, source, block, across, out, totals, scratch)
+    directions, count, size, columns = out.shape
+    dtype, rows = out.dtype, gates.matrices.shape[1]
+    units, width = count * padded(size, dtype), padded(columns, dtype)
+    panels = memory.empty((len(source.matrices), rows * width), dtype)
+    if panels.size:
+        team = Team(_NANOSECONDS_PER_COPY * panels.size)
+        team.run(_pack_source, team.task_count(rows), source, columns, panels)
+
+    team = Team(directions * rows * units * (width + 16) * _NANOSECONDS_PER_MULTIPLY_ADD)
+    unit, strips = team.size // math.gcd(team.size, directions), units // panel_width(dtype)
+    blocks = min(strips, unit * math.ceil(units / (unit * _BLOCK_UNITS)))
+    most = math.ceil(strips / blocks) * panel_width(dtype)
+    # A worker has a row for each unit: its values in a pass, then its products. One more
+    # holds the units' sums, then zeros.
+    stride = row_stride(_PASS_ROWS + width, dtype.itemsize)
+    scratch = memory.empty((team.size, most + 1, stride), dtype)
+    at = np.zeros((2, most), np.int64)
+    at[0] = np.arange(0, most * stride, stride)
+    totals = np.empty(out.shape[:3], dtype)
+    team.run(_weight_gradient, directions * blocks, gates, panels, out, totals, scratch, at)
     return totals
 
 
-@inline
-def _panel_span(number: int, total: int, size: int, width: int) -> tuple[int, int]:
-    first, last = span(Task(number, total, 0), (size + width - 1) // width)
-    return first * width, min(last * width, size) - first * width
+@kernel
+def _pack_source(task: Task, source: Operand, columns: int, panels: HostArray) -> None:
+    """Each pass of rows becomes an operand of its own."""
+    _, rows, stride = source.matrices.shape
+    first, last = span(task, rows)
+    for matrix in range(len(panels)):
+        row = first
+        while row < last:
+            start = row - row % _PASS_ROWS
+            depth = min(_PASS_ROWS, rows - start)
+            count = min(last, start + depth) - row
+            out = panels[matrix][start * (panels.shape[1] // rows) :]
+            out = out[(row - start) * PANEL_VECTORS * lanes(out) :]
+            pack(
+                source.matrices[matrix],
+                row * stride + source.first,
+                stride,
+                count,
+                columns,
+                out,
+                depth,
+            )
+            row += count
 
 
 @kernel
 def _weight_gradient(
     task: Task,
     gates: Operand,
-    source: Operand,
-    block: int,
-    across: int,
+    panels: HostArray,
     out: HostArray,
-    out_totals: HostArray,
-    scratch: _Scratch,
+    totals: HostArray,
+    scratch: HostArray,
+    at: HostArray,
 ) -> None:
-    width, rows = PANEL_VECTORS * lanes(out), len(gates.matrix)
-    first_unit, units = _panel_span(
-        task.number // across, task.total // across, len(out) * block, width
-    )
-    first_column, columns = _panel_span(task.number % across, across, out.shape[2], width)
-    padded_columns = (columns + width - 1) // width * width
-    left = Rows(scratch.units[task.worker], scratch.unit_at, 0)
-    right, totals = scratch.columns[task.worker], scratch.totals[task.worker]
-    products = Rows(scratch.products[task.worker], scratch.product_at, 0)
-    gate_stride, source_stride = gates.matrix.shape[1], source.matrix.shape[1]
+    directions, count, size, columns = out.shape
+    number, direction = divmod(task.number, directions)
+    matrix, right = gates.matrices[direction], panels[min(direction, len(panels) - 1)]
+    width, rows = PANEL_VECTORS * lanes(out), len(matrix)
+    block, padded_columns = -(-size // width) * width, -(-columns // width) * width
+    first, last = span(Task(number, task.total // directions, 0), count * block // width)
+    first, units = first * width, (last - first) * width
+    own, spare = scratch[task.worker], scratch[task.worker, -1]
+    left, products = Rows(flat(own), at[0], 0), Rows(flat(own), at[0], _PASS_ROWS)
+    zeros = Rows(spare, at[1], _PASS_ROWS)
+    clear(spare, _PASS_ROWS, padded_columns)
 
-    for start in range(0, max(rows, 1), _SUMMED_ROWS):
-        clear(products.data, 0, len(products.data))
-        clear(totals, 0, units)
-        for row in range(start, min(start + _SUMMED_ROWS, rows), _PACKED_ROWS):
-            depth = min(_PACKED_ROWS, rows - row)
-            at = row * gate_stride + gates.first + first_unit
-            pack(gates.matrix, at, gate_stride, depth, units, left.data, _PACKED_ROWS)
-            at = row * source_stride + source.first + first_column
-            pack(source.matrix, at, source_stride, depth, columns, right, depth)
-            multiply(products, products, left, width, right, units, depth, leading(padded_columns))
-            if first_column == 0:
-                _add_down(left, depth, units, totals)
-
+    for start in range(0, max(rows, 1), _PASS_ROWS):
+        depth = min(_PASS_ROWS, rows - start)
+        _transpose(matrix[start : start + depth], gates.first + first, units, own, spare)
+        packed = right[start * padded_columns :]
+        multiply(products, zeros, left, 1, packed, units, depth, leading(padded_columns))
         for i in range(units):
-            gate, unit = divmod(first_unit + i, block)
-            if unit < out.shape[1]:
-                line = out[gate, unit][first_column:]
+            gate, unit = divmod(first + i, block)
+            if unit < size:
+                line, earlier = out[direction, gate, unit], totals[direction, gate, unit]
+                totals[direction, gate, unit] = earlier + spare[i] if start else spare[i]
                 for j in range(0, columns, lanes(out)):
-                    earlier = load(line, j, columns - j if start else 0)
-                    store(line, j, earlier + load(products.data, products.at[i] + j), columns - j)
-                if first_column == 0:
-                    out_totals[gate, unit] = (
-                        totals[i] + out_totals[gate, unit] if start else totals[i]
+                    product = load(own[i], _PASS_ROWS + j)
+                    store(
+                        line,
+                        j,
+                        load(line, j, columns - j) + product if start else product,
+                        columns - j,
                     )
 
 
 @inline
-def _add_down(packed: Rows, depth: int, units: int, totals: HostArray) -> None:
-    """Add the column sums of packed panels to `totals`."""
-    size = lanes(totals)
-    for unit in range(0, units, 2 * size):
-        at = packed.at[unit]
-        low, high = load(packed.data, at), load(packed.data, at + size)
-        for k in range(1, depth):
-            low += load(packed.data, at + 2 * k * size)
-            high += load(packed.data, at + (2 * k + 1) * size)
-        store(totals, unit, load(totals, unit) + low)
-        store(totals, unit + size, load(totals, unit + size) + high)
+def _transpose(matrix: HostArray, first: int, count: int, out: HostArray, sums: HostArray) -> None:
+    """Make rows of `count` columns of `matrix`, and add each up."""
+    (rows, stride), size = matrix.shape, lanes(out)
+    whole = rows - rows % size
+    clear(sums, 0, count)
+    for row in range(0, rows, size):
+        for column in range(0, count, size):
+            at = row * stride + first + column
+            total = splat(0, out)
+            for k in range(min(size, rows - row)):
+                prefetch(matrix, at + (k + 2 * size) * stride)
+                total += load(matrix, at + k * stride)
+            store(sums, column, load(sums, column) + total)
+            if row < whole:
+                transpose_square(matrix, at, stride, out, column * out.shape[1] + row, out.shape[1])
+    for row in range(whole, rows):
+        for column in range(count):
+            out[column, row] = matrix[row, first + column]

@@ -1,12 +1,13 @@
 """Packing of a layer's weights into panels, for the forward and for the backward products."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nopad.cpu import memory
 from nopad.cpu.gemm import PANEL_VECTORS, padded
+from nopad.cpu.jit import inline
 from nopad.cpu.launch import Task, kernel, span
 from nopad.cpu.packing import clear, pack, pack_transposed
 from nopad.cpu.simd import lanes
@@ -35,13 +36,16 @@ def by_direction(weights: Sequence[HostArray], roles: str) -> list[Weights]:
     return [dict(zip(names, weights[first:], strict=False)) for first in starts]
 
 
-def matrices(layout: Layout, weights: Weights) -> list[HostArray | None]:
+def _matrices(layout: Layout, weights: Weights) -> list[HostArray]:
     """The matrices of the input, recurrent and second products, as `(gates, size, columns)`."""
-    w_ih = weights["weight_ih"].reshape(layout.gates, layout.hidden, -1) if layout.inputs else None
     w_hh = weights["weight_hh"].reshape(layout.gates, layout.hidden, -1)
+    absent = w_hh[:0]
+    w_ih = (
+        weights["weight_ih"].reshape(layout.gates, layout.hidden, -1) if layout.inputs else absent
+    )
     if layout.cell in (GRU_RESET_AFTER, GRU_RESET_BEFORE):
         return [w_ih, w_hh[:2], w_hh[2:]]
-    return [w_ih, w_hh, weights["weight_hr"][None] if layout.cell == LSTM_PROJECTED else None]
+    return [w_ih, w_hh, weights["weight_hr"][None] if layout.cell == LSTM_PROJECTED else absent]
 
 
 def pack_for_forward(layout: Layout, directions: list[Weights]) -> Packed:
@@ -77,25 +81,30 @@ def _pack(
     layout: Layout, directions: list[Weights], vectors: HostArray, transposed: bool
 ) -> Packed:
     dtype, packed = vectors.dtype, []
-    for copies in zip(*(matrices(layout, weights) for weights in directions), strict=True):
-        gates, size, columns = (0, 0, 0) if copies[0] is None else copies[0].shape
-        block = padded(size, dtype)
+    sources = [matrix for weights in directions for matrix in _matrices(layout, weights)]
+    for gates, size, columns in (matrix.shape for matrix in sources[:3]):
         width = columns if transposed else padded(columns, dtype)
-        packed.append(memory.empty((len(copies), gates * block * width), dtype))
-        for matrix, out in zip(copies, packed[-1], strict=True):
-            if matrix is not None:
-                team = Team(_NANOSECONDS_PER_WEIGHT * out.size)
-                team.run(_pack_gates, team.size, matrix, block, out, transposed)
-    return Packed(*packed, vectors)  # type: ignore[call-arg]
+        packed.append(memory.empty((len(directions), gates * padded(size, dtype) * width), dtype))
+    team = Team(_NANOSECONDS_PER_WEIGHT * (packed[0].size + packed[1].size + packed[2].size))
+    # Always six matrices, so that one compiled version serves one direction and two.
+    team.run(_pack_all, team.size, (*sources[:3], *sources[-3:]), tuple(packed), transposed)
+    return Packed(packed[0], packed[1], packed[2], vectors)
 
 
 @kernel
-def _pack_gates(
-    task: Task, matrix: HostArray, block: int, out: HostArray, transposed: bool
-) -> None:
-    """Pack the rows of `matrix`, a panel's width at a time, with each gate padded to `block`."""
-    gates, size, columns = matrix.shape
-    width, depth = PANEL_VECTORS * lanes(out), gates * block
+def _pack_all(task: Task, sources: Any, packed: Any, transposed: bool) -> None:
+    for product in range(3):
+        for direction in range(len(packed[product])):
+            matrix, out = sources[3 * direction + product], packed[product][direction]
+            _pack_gates(task, matrix, out, transposed)
+
+
+@inline
+def _pack_gates(task: Task, matrix: HostArray, out: HostArray, transposed: bool) -> None:
+    """Pack the rows of `matrix`, a panel's width at a time, with each gate padded."""
+    (gates, size, columns), width = matrix.shape, PANEL_VECTORS * lanes(out)
+    block = -(-size // width) * width
+    depth = gates * block
     first, last = span(task, depth // width)
     for row in range(first * width, last * width, width):
         gate, unit = divmod(row, block)
