@@ -106,6 +106,25 @@ def load(array: Any, at: Any, count: Any = None, fill: Any = 0) -> Vector:
 
 
 @traced
+def load_two(array: Any, at: Any) -> Vector:
+    """Read two vectors as one. LLVM interleaves their work, so that neither waits on itself."""
+    return _load(array, at, 2 * array.lanes, None, None)
+
+
+@traced
+def load_four(array: Any, at: Any) -> Vector:
+    return _load(array, at, 4 * array.lanes, None, None)
+
+
+@traced
+def add_quarters(vector: Vector) -> Vector:
+    """Fold a result of `load_four` to the usual width."""
+    size = vector.lanes // 4
+    a, b, c, d = (shuffle(vector, vector, range(at, at + size)) for at in range(0, 4 * size, size))
+    return (a + b) + (c + d)
+
+
+@traced
 def load_as(like: Any, array: Any, at: Any, count: Any = None, fill: Any = 0) -> Vector:
     """Read as many elements as `like` has lanes, and convert them to its dtype."""
     kind = _kind(like)

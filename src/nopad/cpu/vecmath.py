@@ -49,8 +49,10 @@ def _reduce(x: Value) -> tuple[Value, Value]:
     shifted = fma(x, math.log2(math.e), form.rounder)
     n = shifted - form.rounder
     r = fma(n, -form.ln2_low, fma(n, -form.ln2_high, x))
-    tail = _polynomial(r, [1 / math.factorial(k) for k in range(2, form.exp_degree + 1)])
-    return fma(r * r, tail, r), shifted
+    # Even and odd terms apart: as many instructions as one chain, and half the wait.
+    terms, square = [1 / math.factorial(k) for k in range(2, form.exp_degree + 1)], r * r
+    tail = fma(_polynomial(square, terms[1::2]), r, _polynomial(square, terms[::2]))
+    return fma(square, tail, r), shifted
 
 
 def _power_of_two(shifted: Value) -> Value:

@@ -8,7 +8,7 @@ import numpy as np
 from nopad.cpu import memory
 from nopad.cpu.jit import inline, subroutine
 from nopad.cpu.launch import Task, kernel, span
-from nopad.cpu.simd import lanes, load, splat, store
+from nopad.cpu.simd import lanes, load, load_four, splat, store
 from nopad.cpu.threads import Team
 from nopad.cpu.vecmath import exp_nonpositive
 from nopad.ops.ctc.cpu import recursion
@@ -220,7 +220,7 @@ def _fill_gradient(
 ) -> None:
     first, last = span(task, len(logits))
     classes, width = logits.shape[1], lanes(logits)
-    whole = classes - classes % width
+    whole, in_fours = classes - classes % width, classes - classes % (4 * width)
     for sequence in range(len(weights)):
         lattice, weight = lattice_of(lattices, sequence), weights[sequence]
         for frame in range(max(first, offsets[sequence]), min(last, offsets[sequence + 1])):
@@ -229,8 +229,10 @@ def _fill_gradient(
                 _fill(out, scale)
                 continue
             if normalize:
-                shift, factor = splat(norms[frame, SHIFT], row), splat(scale * weight, row)
-                for at in range(0, whole, width):
+                shift, factor = norms[frame, SHIFT], scale * weight
+                for at in range(0, in_fours, 4 * width):
+                    store(out, at, exp_nonpositive(load_four(row, at) - shift) * factor)
+                for at in range(in_fours, whole, width):
                     store(out, at, exp_nonpositive(load(row, at) - shift) * factor)
                 if whole < classes:
                     tail = load(row, whole, classes - whole, -np.inf)

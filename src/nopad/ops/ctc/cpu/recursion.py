@@ -8,10 +8,11 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 
 from nopad.cpu.jit import inline, subroutine
 from nopad.cpu.simd import Vector, any_lane, gather, lane, lanes, load, minimum, splat, sum_lanes
-from nopad.cpu.tracing import traced
+from nopad.cpu.tracing import VectorType, coerce, traced
 from nopad.ops.ctc.cpu import wide
 from nopad.ops.ctc.cpu.lattice import MARGIN, Lattice, band
 from nopad.ops.ctc.cpu.softmax import SHIFT
@@ -60,14 +61,21 @@ def log_of(total: tuple[float, float]) -> float:
     return math.log(total[0]) + total[1] * math.log(2)
 
 
+@traced
+def _margin_of_zeros() -> Vector:
+    """As wide as the padding allows, so that several exponentials are in flight."""
+    return coerce(0, VectorType(types.float64, MARGIN))
+
+
 @subroutine
 def tabulate(logits: HostArray, norms: HostArray, lattice: Lattice, emissions: HostArray) -> bool:
     """Exponentiate each frame's score for each slot. Return whether none was NaN or +inf."""
-    valid = splat(0, emissions) == 0
+    zeros = _margin_of_zeros()
+    valid = zeros == 0
     for frame in range(len(logits)):
         row, table, shift = logits[frame], emissions[frame], norms[frame, SHIFT]
-        for at in range(0, lattice.slot_count, lanes(emissions)):
-            scores = gather(row, 0, lattice.classes, at, emissions) - shift
+        for at in range(0, lattice.slot_count, MARGIN):
+            scores = gather(row, 0, lattice.classes, at, zeros) - shift
             valid &= scores < np.inf
             wide.write_table(table, at, wide.from_log(scores))
     return not any_lane(~valid)

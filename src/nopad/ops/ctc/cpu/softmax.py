@@ -6,10 +6,12 @@ from nopad.cpu import memory
 from nopad.cpu.jit import inline
 from nopad.cpu.launch import Task, kernel, span
 from nopad.cpu.simd import (
+    add_quarters,
     any_lane,
     convert,
     lanes,
     load,
+    load_four,
     max_lanes,
     maximum,
     prefetch,
@@ -62,7 +64,7 @@ def has_nan(row: HostArray) -> bool:
 def _fill_norms(task: Task, logits: HostArray, norms: HostArray) -> None:
     first, last = span(task, len(logits))
     classes, width = logits.shape[1], lanes(logits)
-    whole = classes - classes % width
+    whole, in_fours = classes - classes % width, classes - classes % (4 * width)
     # Two loops, since one would stall on each short row's maximum before its exponentials.
     block = max(1, 1024 // classes)
     for start in range(first, last, block):
@@ -71,11 +73,15 @@ def _fill_norms(task: Task, logits: HostArray, norms: HostArray) -> None:
             top = largest(logits[frame])
             norms[frame, SHIFT] = 0 if top == -np.inf else top
         for frame in frames:
-            row, shift = logits[frame], splat(norms[frame, SHIFT], logits)
+            row, shift = logits[frame], norms[frame, SHIFT]
             # In float32, the small terms beside a confident frame's 1 would be lost.
             sums = convert(splat(0, row), np.float64)
-            for at in range(0, whole, width):
-                prefetch(row, at + block * classes)
+            for at in range(0, in_fours, 4 * width):
+                for line in range(at, at + 4 * width, 64 // logits.itemsize):
+                    prefetch(row, line + block * classes)
+                terms = exp_nonpositive(load_four(row, at) - shift)
+                sums += add_quarters(convert(terms, np.float64))
+            for at in range(in_fours, whole, width):
                 sums += convert(exp_nonpositive(load(row, at) - shift), np.float64)
             if whole < classes:
                 tail = load(row, whole, classes - whole, -np.inf)

@@ -5,20 +5,21 @@ from typing import Any
 
 from nopad.cpu.gemm import PANEL_VECTORS
 from nopad.cpu.jit import inline, subroutine
-from nopad.cpu.simd import Vector, fma, lanes, load, maximum, minimum, shuffle, store, where
+from nopad.cpu.simd import (
+    Vector,
+    fma,
+    lanes,
+    load_four,
+    load_two,
+    maximum,
+    minimum,
+    store,
+    where,
+)
 from nopad.cpu.tracing import loop, traced, when
 from nopad.cpu.vecmath import sigmoid, tanh
 from nopad.ops.rnn.cpu.layout import IDENTITY, RELU, SIGMOID, TANH, Span
 from nopad.tensors.arrays import HostArray
-
-
-def _load_joined(array: Any, at: Any, count: int) -> Vector:
-    """`count` vectors as one, whose parts LLVM interleaves: a polynomial alone waits on itself."""
-    if count == 1:
-        return load(array, at)
-    half = count // 2 * lanes(array)
-    low, high = (_load_joined(array, start, count // 2) for start in (at, at + half))
-    return shuffle(low, high, range(2 * half))
 
 
 @traced
@@ -30,9 +31,9 @@ def _map(kind: Any, source: Any, at: Any, out: Any, out_at: Any, count: Any) -> 
         with when(kind == choice):
             with loop(paired >> (2 * panel).bit_length() - 1) as pair:
                 j = pair * (2 * panel)
-                store(out, out_at + j, function(_load_joined(source, at + j, 2 * PANEL_VECTORS)))
+                store(out, out_at + j, function(load_four(source, at + j)))
             with when(paired < count):
-                last = _load_joined(source, at + paired, PANEL_VECTORS)
+                last = load_two(source, at + paired)
                 store(out, out_at + paired, function(last))
 
 
