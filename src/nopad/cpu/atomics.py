@@ -78,10 +78,7 @@ def relax(spins: int) -> None:
 
 @inline
 def wait_until(counters: HostArray, at: int, least: int) -> None:
-    """Wait for a counter to reach `least`.
-
-    Tasks start in order, so waiting for an earlier task cannot deadlock. Waiting for a later can.
-    """
+    """Wait for a counter to reach `least`. Only work that some thread has begun is sure to end."""
     spins = 0
     while read(counters, at) < least:
         relax(spins)

@@ -2,7 +2,7 @@
 
 A barrier would need every member to be running, which no thread pool promises. Here a member does
 its own part of a phase, so that its data stay in its cache, and then any part that nobody has
-begun. So the first member alone can finish the job, and one that comes late only catches up.
+begun. So any member alone can finish the job, and one that comes late only catches up.
 
     goal = 0
     for phase in phases:
@@ -26,7 +26,7 @@ _DONE = 0
 
 
 class Crew(NamedTuple):
-    """One member's view. Members are consecutive tasks, so seat 0 is never the last to start."""
+    """One member's view."""
 
     board: HostArray  # how many parts are done, then for each part the last goal that claimed it
     seat: int
@@ -61,13 +61,3 @@ def next_part(crew: Crew, goal: int, finished: int) -> int:
 @inline
 def first_part(crew: Crew, goal: int) -> int:
     return next_part(crew, goal, NO_PART)
-
-
-@inline
-def follow_leader(crew: Crew, goal: int) -> int:
-    """End a phase that seat 0 has just done alone, and return its goal."""
-    if crew.size > 1:
-        if crew.seat == 0:
-            fetch_add(crew.board, _DONE, 1)
-        wait_until(crew.board, _DONE, goal + 1)
-    return goal + 1

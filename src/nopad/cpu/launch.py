@@ -1,7 +1,8 @@
 """`@kernel`: a serial function of one task, and the compiled code that deals tasks to threads.
 
-Each thread takes the next task from an atomic counter until none is left. `threads.Team` decides
-which threads those are.
+Of W workers, worker w takes tasks w, w + W and so on, and then any that the others have not begun.
+So a repeated job finds its data in the same core's cache, and a slow or absent thread still holds
+nobody up. `threads.Team` decides which threads those are.
 """
 
 from collections.abc import Callable
@@ -12,13 +13,11 @@ from numba import types
 from numba.core import cgutils
 
 from nopad.cpu import target
-from nopad.cpu.atomics import fetch_add
+from nopad.cpu.atomics import LINE, fetch_add, read
 from nopad.cpu.jit import EntryPoint, expose, inline
 from nopad.cpu.pool import call_routine, share
-from nopad.cpu.tracing import builder, traced
+from nopad.cpu.tracing import Value, builder, traced
 from nopad.tensors.arrays import HostArray
-
-_NEXT_TASK, _NEXT_WORKER = 0, 1
 
 
 class Task(NamedTuple):
@@ -63,18 +62,26 @@ def kernel(function: Callable[..., None]) -> EntryPoint:
     inline(function)
 
     @inline
-    def work(counters: Any, tasks: tuple[int, int, int], workers: int, args: Any) -> None:
+    def work(counters: Any, tasks: Any, workers: int, thread_number: int, args: Any) -> None:
         first, last, total = tasks
-        worker = fetch_add(counters, _NEXT_WORKER, 1)
-        while worker < workers:
-            number = first + fetch_add(counters, _NEXT_TASK, 1)
-            if number >= last:
-                break
-            function(Task(number, total, worker), *args)
+        worker = _call_number(thread_number) if thread_number else fetch_add(counters, 0, 1)
+        if worker >= workers:
+            return
+        for turn in range(worker, worker + workers):
+            owner = turn if turn < workers else turn - workers
+            queue, start = (1 + owner) * LINE, first + owner
+            while start + read(counters, queue) * workers < last:
+                number = start + fetch_add(counters, queue, 1) * workers
+                if number < last:
+                    function(Task(number, total, worker), *args)
 
     def launch(tasks: Any, workers: int, openmp: Any, mailbox: HostArray, args: Any) -> None:
-        routine, job = _bind(work, (_new_counters(), tasks, workers, args))
-        parallel, threads = openmp
+        parallel, thread_number, threads = openmp
+        # How many workers have come, and how many of each one's tasks have been taken.
+        counters = _new_counters((1 + workers) * LINE)
+        for queue in range(1 + workers):
+            counters[queue * LINE] = 0
+        routine, job = _bind(work, (counters, tasks, workers, thread_number, args))
         if workers == 1:
             call_routine(routine, job)
         elif parallel:
@@ -101,17 +108,24 @@ def _call_openmp(parallel: Any, routine: Any, job: Any, threads: Any) -> None:
     builder().call(builder().inttoptr(parallel.code, kind.as_pointer()), args)
 
 
-def _new_counters() -> Any:
-    """Two zeroed counters on the caller's stack."""
+@traced
+def _call_number(function: Any) -> Any:
+    """Call `int function(void)`, given its address."""
+    kind = ir.FunctionType(ir.IntType(32), [])
+    number = builder().call(builder().inttoptr(function.code, kind.as_pointer()), [])
+    return Value(types.int32, number).astype(types.int64)
 
 
-def _emit_counters(context: Any, into: Any, signature: Any, _: Any) -> Any:
+def _new_counters(count: int) -> Any:
+    """An uninitialised int64 vector on the caller's stack."""
+
+
+def _emit_counters(context: Any, into: Any, signature: Any, values: Any) -> Any:
     integer = ir.IntType(64)
-    slots = cgutils.alloca_once_value(into, ir.Constant(ir.ArrayType(integer, 2), None))
     array = context.make_array(signature.return_type)(context, into)
-    data = into.bitcast(slots, integer.as_pointer())
+    data = into.alloca(integer, values[0])
     context.populate_array(
-        array, data=data, shape=[integer(2)], strides=[integer(8)], itemsize=8, meminfo=None
+        array, data=data, shape=[values[0]], strides=[integer(8)], itemsize=8, meminfo=None
     )
     return array._getvalue()
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _NANOSECONDS_PER_THREAD = 15_000  # less than this is not worth another thread
 _NANOSECONDS_PER_SLICE = 200_000_000  # Ctrl-C is noticed between slices
-_NO_OPENMP = (0, 0)
+_NO_OPENMP = (0, 0, 0)
 _NO_MAILBOX = np.zeros(0, np.int64)
 
 _chosen_count: int | None = None
@@ -64,7 +64,7 @@ class Team:
         return min(items, self._slices * (4 * self.size if self.size > 1 else 1))
 
     def run(self, kernel: Callable[..., None], tasks: int, *args: Any) -> None:
-        """Call `kernel(task, *args)` for each of `tasks` tasks, which start in order."""
+        """Call `kernel(task, *args)` for each of `tasks` tasks, the low numbers first."""
         if tasks and self.size == self._slices == 1:
             kernel((0, tasks, tasks), 1, _NO_OPENMP, _NO_MAILBOX, args)
             return
@@ -77,7 +77,7 @@ class Team:
 def _launch(kernel: Callable[..., None], tasks: Any, workers: int, args: Any) -> None:
     if workers > 1 and not _forked and workers <= (threads := _torch_count()) and _openmp():
         # Always torch's full team: OpenMP ends and restarts threads when the size changes.
-        kernel(tasks, workers, (_openmp(), threads), _NO_MAILBOX, args)
+        kernel(tasks, workers, (*_openmp(), threads), _NO_MAILBOX, args)
     elif workers > 1 and (pool := _pool()).lock.acquire(blocking=False):
         try:
             pool.wake(workers - 1)
@@ -95,13 +95,14 @@ def _torch_count() -> int:
 
 
 @functools.cache
-def _openmp() -> int:
-    """The address of `GOMP_parallel` in the runtime that torch links to, or 0."""
+def _openmp() -> tuple[int, ...]:
+    """The addresses of two functions of the OpenMP runtime that torch links to, if it has them."""
     try:
-        parallel = ctypes.CDLL(sys.modules["torch"]._C.__file__).GOMP_parallel
+        runtime = ctypes.CDLL(sys.modules["torch"]._C.__file__)
+        functions = runtime.GOMP_parallel, runtime.omp_get_thread_num
     except (AttributeError, OSError):
-        return 0
-    return ctypes.cast(parallel, ctypes.c_void_p).value or 0
+        return ()
+    return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
 
 
 @functools.cache

@@ -24,9 +24,9 @@ MODES = ("sum", "mean", "sqrt", "first", "last", "max", "min")
 EXTREMES = ("max", "min")
 _SUM, _MEAN, _SQRT, _FIRST, _LAST, _MAX, _MIN = range(len(MODES))
 
-_TILES = (8, 4, 2, 1)  # in vectors; 8 hide an addition's latency, and fit any register file
+_TILES = (16, 8, 4, 2, 1)  # in vectors; a wide tile reads memory more nearly in order
 _BLOCK_ROWS = 32  # so many are added in the input's precision, and then such blocks in float64
-_PREFETCH_ROWS = 8  # a tile skips the other columns, which misleads the hardware's prefetcher
+_PREFETCH_ROWS = 16  # a tile skips the other columns, which misleads the hardware's prefetcher
 _LINE_BYTES = 64
 _NANOSECONDS_PER_BYTE = 0.05
 _NANOSECONDS_PER_ROW = 1
@@ -83,19 +83,27 @@ class _Sum:
         self.zero, self.divisor = splat(self.neutral, x), divisor
 
     def reduce(self, read: _Read, steps: Value, vectors: int) -> list[Value]:
-        totals = [Variable(self.zero.astype(types.float64)) for _ in range(vectors)]
-        with loop(_quotient(steps + _BLOCK_ROWS - 1, _BLOCK_ROWS)) as block:
-            first = block * _BLOCK_ROWS
+        def add_block(first: Any) -> list[Variable]:
             sums = [Variable(self.zero) for _ in range(vectors)]
             with loop(simd.minimum(steps - first, _BLOCK_ROWS)) as step:
-                for partial, vector in zip(sums, read(first + step), strict=True):
+                for partial, vector in zip(sums, read(step + first), strict=True):
                     partial.value += vector
-            for total, partial in zip(totals, sums, strict=True):
-                total.value += partial.value.astype(types.float64)
-        return [total.value for total in totals]
+            return sums
+
+        results = add_block(0)
+        with when(steps > _BLOCK_ROWS):
+            totals = [Variable(result.value.astype(types.float64)) for result in results]
+            with loop(_quotient(steps - 1, _BLOCK_ROWS)) as block:
+                for total, partial in zip(
+                    totals, add_block((block + 1) * _BLOCK_ROWS), strict=True
+                ):
+                    total.value += partial.value.astype(types.float64)
+            for result, total in zip(results, totals, strict=True):
+                result.value = total.value.astype(self.zero.dtype)
+        return [result.value for result in results]
 
     def fold(self, total: Value) -> Value:
-        return simd.sum_lanes(total)
+        return simd.sum_lanes(total.astype(types.float64))
 
     def finish(self, total: Value) -> Value:
         result = Variable(total)
@@ -144,7 +152,7 @@ def _reduce_tile(
 ) -> list[Value]:
     def read(row: Value) -> list[Value]:
         at = start + row * width
-        if vectors == _TILES[0]:
+        if vectors >= 8:
             for line in range(0, vectors * x.lanes, _LINE_BYTES * 8 // x.dtype.bitwidth):
                 simd.prefetch(x, at + _PREFETCH_ROWS * width + line)
         return [load(x, at + i * x.lanes, count) for i in range(vectors)]

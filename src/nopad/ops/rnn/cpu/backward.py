@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nopad.cpu import memory
-from nopad.cpu.crew import NO_PART, first_part, follow_leader, new_boards, next_part
+from nopad.cpu.crew import NO_PART, first_part, new_boards, next_part
 from nopad.cpu.gemm import Columns, Rows, multiply, panel_width
 from nopad.cpu.jit import inline
 from nopad.cpu.launch import Task, kernel
@@ -14,7 +14,7 @@ from nopad.cpu.simd import lanes, load, store
 from nopad.ops.rnn.cpu.cell_gradients import close_row, open_row
 from nopad.ops.rnn.cpu.layout import GRU_RESET_AFTER, LSTM_PROJECTED, Layout, Span, row_stride
 from nopad.ops.rnn.cpu.plan import Groups, make_plan
-from nopad.ops.rnn.cpu.runs import count_live, fetch_state, return_state, row_of, run_of, units_of
+from nopad.ops.rnn.cpu.runs import count_live, move_states, row_of, run_of, units_of
 from nopad.ops.rnn.cpu.weights import Packed
 from nopad.tensors.arrays import HostArray
 
@@ -22,7 +22,7 @@ _ROW, _RECORD_AT, _STATE_AT, _ZERO = range(4)  # a worker's index vectors
 
 
 class _Scratch(NamedTuple):
-    carries: HostArray  # (slots, sequences, width): the gradients of h and c
+    carries: HostArray  # (slots, 1, sequences, width): the gradients of h and c
     indices: HostArray  # (workers, 4, sequences)
     boards: HostArray
 
@@ -46,7 +46,7 @@ def gradient_records(
     width = row_stride(weights.vectors.shape[1], dtype.itemsize)
     records = memory.empty((*tape.shape[:2], width), dtype)
     stride = row_stride(layout.state_width, dtype.itemsize)
-    carries = memory.empty((plan.slots, plan.largest, stride), dtype, align_from=0)
+    carries = memory.empty((plan.slots, 1, plan.largest, stride), dtype, align_from=0)
     indices = np.zeros((plan.team.size, 4, plan.largest), np.int64)
     indices[:, _STATE_AT] = np.arange(0, plan.largest * stride, stride)
     for window in reversed(range(plan.windows)):
@@ -84,15 +84,11 @@ def _run_backward(
     run = run_of(task, layout, groups, window, scratch.boards)
     crew, direction = run.crew, run.direction
     carries, indices = scratch.carries[run.slot], scratch.indices[task.worker]
-    d_h, d_c = d_state[0][direction], d_state[1][direction]
+    own_state = d_state[0][direction], d_state[1][direction]
     gates = Rows(flat(records[direction]), indices[_RECORD_AT], 0)
     carry = Rows(flat(carries), indices[_STATE_AT], 0)
     zeros = Rows(weights.vectors[direction], indices[_ZERO], 0)
-    if crew.seat == 0:
-        for i in range(len(run.members)):
-            fetch_state(layout, d_h[run.members[i]], d_c[run.members[i]], carries[i])
-
-    goal = follow_leader(crew, 0)
+    goal = move_states(layout, run, 0, own_state, carries, True)
     for number in range(run.last_step - 1, run.first_step - 1, -1):
         live, is_odd = count_live(run, number), number & 1 == 1
         for i in range(live):
@@ -112,10 +108,7 @@ def _run_backward(
                 if stage == layout.stages:
                     _step_back(layout, weights, direction, step, out_units)
                 part = next_part(crew, goal, part)
-
-    if crew.seat == 0:
-        for i in range(len(run.members)):
-            return_state(layout, carries[i], d_h[run.members[i]], d_c[run.members[i]])
+    move_states(layout, run, goal, own_state, carries, False)
 
 
 @inline

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nopad.cpu import memory
-from nopad.cpu.crew import NO_PART, Crew, first_part, follow_leader, new_boards, next_part
+from nopad.cpu.crew import NO_PART, Crew, first_part, new_boards, next_part
 from nopad.cpu.gemm import Columns, Rows, multiply, panel_width
-from nopad.cpu.jit import Pinned, inline
+from nopad.cpu.jit import Pinned, inline, subroutine
 from nopad.cpu.launch import Task, kernel, span
 from nopad.cpu.packing import clear, copy, flat
 from nopad.cpu.simd import lanes, load, store
@@ -30,9 +30,7 @@ from nopad.ops.rnn.cpu.plan import Groups, make_plan
 from nopad.ops.rnn.cpu.runs import (
     Run,
     count_live,
-    fetch_state,
-    length_of,
-    return_state,
+    move_states,
     row_of,
     run_of,
     units_of,
@@ -135,13 +133,9 @@ def _run_forward(
     layer, window = place
     run = run_of(task, layout, groups, window, scratch.boards)
     crew, indices, states = run.crew, scratch.indices[task.worker], scratch.states[run.slot]
-    own, members = layer * layout.directions + run.direction, len(run.members)
-    if crew.seat == 0:
-        for i in range(members):
-            h, c = initial[0][own, run.members[i]], initial[1][own, run.members[i]]
-            fetch_state(layout, h, c, states[run.first_step & 1, i])
-
-    step, goal = run.first_step, follow_leader(crew, 0)
+    own, job = layer * layout.directions + run.direction, (layout, weights, run, scratch, outputs)
+    goal = move_states(layout, run, 0, (initial[0][own], initial[1][own]), states, True)
+    step = run.first_step
     while step < run.last_step:
         end, count = _list_rows(run, scratch, indices, x, step)
         goal += crew.size
@@ -152,18 +146,17 @@ def _run_forward(
                 rows = span(Task(part, crew.size, 0), count)
             _project(layout, weights, run, x, flat(scratch.records), indices, rows, units)
             part = next_part(crew, goal, part)
-        reached = goal
-        if crew.seat < groups.slices:
-            steppers = Crew(crew.board, crew.seat, groups.slices)
-            job = layout, weights, run, scratch, outputs
-            reached = _run_steps(job, steppers, goal, indices, step, end)
-        step, goal = end, reached if groups.slices > 1 else follow_leader(crew, goal)
-
-    if crew.seat == 0:
-        for i in range(members):
-            steps = max(run.first_step, min(length_of(run.offsets, run.members[i]), run.last_step))
-            h, c = final[0][own, run.members[i]], final[1][own, run.members[i]]
-            return_state(layout, states[steps & 1, i], h, c)
+        if groups.slices == crew.size:
+            goal = _run_steps(job, crew, goal, indices, step, end)
+        else:  # the steps are too short to share, so they are all one part of one phase
+            goal += crew.size
+            part = first_part(crew, goal)
+            while part != NO_PART:
+                if part == 0:
+                    _run_steps(job, Crew(crew.board, 0, 1), 0, indices, step, end)
+                part = next_part(crew, goal, part)
+        step = end
+    move_states(layout, run, goal, (final[0][own], final[1][own]), states, False)
 
 
 @inline
@@ -215,7 +208,7 @@ def _project(
                 store(records, record_at[i] + column, load(bias.data, column) + given)
 
 
-@inline
+@subroutine
 def _run_steps(job: Any, crew: Crew, goal: int, indices: HostArray, first: int, last: int) -> int:
     """Run the steps of a chunk, and return the crew's goal after them."""
     layout, weights, run, scratch, outputs = job

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from nopad.cpu.crew import Crew
+from nopad.cpu.crew import NO_PART, Crew, first_part, next_part
 from nopad.cpu.gemm import PANEL_VECTORS
-from nopad.cpu.jit import inline
+from nopad.cpu.jit import inline, subroutine
 from nopad.cpu.launch import Task, span
 from nopad.cpu.packing import copy, copy_padded
 from nopad.cpu.simd import lanes
@@ -72,14 +72,34 @@ def units_of(part: int, parts: int, block: int, like: HostArray) -> Span:
     return first * width, last * width
 
 
-@inline
-def fetch_state(layout: Layout, h: HostArray, c: HostArray, state: HostArray) -> None:
-    """Join a sequence's `h` and `c`, padded."""
-    copy_padded(h, 0, len(h), state, 0, layout.out_block)
-    copy_padded(c, 0, len(c), state, layout.out_block, layout.state_width - layout.out_block)
+@subroutine
+def move_states(
+    layout: Layout,
+    run: Run,
+    goal: int,
+    parts: tuple[HostArray, HostArray],
+    states: HostArray,
+    fetch: bool,
+) -> int:
+    """As a phase of the crew, fetch or return the run's rows of h and c. Return the new goal.
 
-
-@inline
-def return_state(layout: Layout, state: HostArray, h: HostArray, c: HostArray) -> None:
-    copy(state, 0, h, 0, len(h))
-    copy(state, layout.out_block, c, 0, len(c))
+    `states` has them joined and padded, in one buffer, or in two that the steps write in turn.
+    """
+    crew, cell_block = run.crew, layout.state_width - layout.out_block
+    goal += crew.size
+    part = first_part(crew, goal)
+    while part != NO_PART:
+        first, last = span(Task(part, crew.size, 0), len(run.members))
+        for i in range(first, last):
+            sequence, step = run.members[i], run.first_step
+            if not fetch:
+                step = max(step, min(length_of(run.offsets, sequence), run.last_step))
+            h, c, state = parts[0][sequence], parts[1][sequence], states[step % len(states), i]
+            if fetch:
+                copy_padded(h, 0, len(h), state, 0, layout.out_block)
+                copy_padded(c, 0, len(c), state, layout.out_block, cell_block)
+            else:
+                copy(state, 0, h, 0, len(h))
+                copy(state, layout.out_block, c, 0, len(c))
+        part = next_part(crew, goal, part)
+    return goal
