@@ -21,8 +21,7 @@ PANEL_VECTORS = 2
 TILE_ROWS = 6
 # A strip of panels stays in L2 while all rows pass over it. Fitting L1 instead was 5% slower.
 _STRIP_BYTES = 64 << 10
-# A few rows are fastest if an operand in L3 is fetched just ahead. Otherwise it is a strip ahead.
-_CACHED_BYTES = 4 << 20
+_CACHED_BYTES = 4 << 20  # a larger operand may come from memory, so is fetched a strip ahead
 _STEPS_AHEAD = 16
 _LINE_BYTES = 64
 
@@ -93,6 +92,8 @@ def _tile(height: int, span: int) -> Callable[..., None]:
             for first in (start.at[row + r] + start.shift for r in range(height))
         ]
         a_at = [a.at[row + r] + a.shift + first_k * a_step for r in range(height)]
+        for r in range(height):
+            prefetch(c.data, c.at[row + r] + c.shift + _column_of(order, panel + span))
         with loop(count) as k:
             below = (first_k + k) * (PANEL_VECTORS * size)
             b_at = [column * depth + below + part for column, part in vectors]
@@ -170,7 +171,7 @@ def multiply(
                 widest //= 2
             end, row = strip + widest, 0
             ahead = _STEPS_AHEAD * width
-            if tiles > 4 or panel_bytes * order.panels > _CACHED_BYTES:
+            if panel_bytes * order.panels > _CACHED_BYTES:
                 ahead = (_column_of(order, end) - _column_of(order, strip)) * depth
             for tile in range(tiles):
                 height = low + (tile < taller)
