@@ -21,8 +21,7 @@ PANEL_VECTORS = 2
 TILE_ROWS = 6
 # A strip of panels stays in L2 while all rows pass over it. Fitting L1 instead was 5% slower.
 _STRIP_BYTES = 64 << 10
-_CACHED_BYTES = 4 << 20  # a larger operand may come from memory, so is fetched a strip ahead
-_STEPS_AHEAD = 16
+_CACHED_BYTES = 8 << 20  # a larger operand may come from memory, so is fetched a strip ahead
 _LINE_BYTES = 64
 
 # How many panels a tile spans, by its height. Two FMA units with a latency of 4 need 8 sums in
@@ -94,10 +93,11 @@ def _tile(height: int, span: int) -> Callable[..., None]:
         a_at = [a.at[row + r] + a.shift + first_k * a_step for r in range(height)]
         for r in range(height):
             prefetch(c.data, c.at[row + r] + c.shift + _column_of(order, panel + span))
-        with loop(count) as k:
+
+        def step(k: Any, fetches: bool) -> None:
             below = (first_k + k) * (PANEL_VECTORS * size)
             b_at = [column * depth + below + part for column, part in vectors]
-            if height > 1:
+            if fetches:
                 for at in b_at[:: max(1, _LINE_BYTES // target.VECTOR_BYTES)]:
                     prefetch(b, at + ahead)
             # Operands are loaded at first use, and the fewer kind is the one held in registers.
@@ -106,6 +106,17 @@ def _tile(height: int, span: int) -> Callable[..., None]:
             pairs = product(range(height), range(len(vectors)))
             for r, v in sorted(pairs, key=lambda pair: pair[len(vectors) > height]):
                 sums[r][v].value = fma(factor(r), weight(v), sums[r][v].value)
+
+        # A core that is shared with another thread is short of issue slots: this loop saves a
+        # sixth of them, with its unrolling and by leaving prefetching to the hardware.
+        unrolled = 0
+        if height >= 3 and span == _SPANS[height]:
+            unrolled = where(ahead == 0, count & -4, 0)
+            with loop(unrolled >> 2) as four:
+                for i in range(4):
+                    step(4 * four + i, fetches=False)
+        with loop(count - unrolled) as k:
+            step(k + unrolled, fetches=height > 1)
         for r in range(height):
             first = c.at[row + r] + c.shift
             for total, (column, part) in zip(sums[r], vectors, strict=True):
@@ -170,7 +181,7 @@ def multiply(
             while strip + widest > order.panels:
                 widest //= 2
             end, row = strip + widest, 0
-            ahead = _STEPS_AHEAD * width
+            ahead = 0
             if panel_bytes * order.panels > _CACHED_BYTES:
                 ahead = (_column_of(order, end) - _column_of(order, strip)) * depth
             for tile in range(tiles):
