@@ -11,6 +11,7 @@ Left to itself, Numba does both again at every level of the call tree.
 
 import contextlib
 import functools
+import gc
 import logging
 import os
 import signal
@@ -59,7 +60,9 @@ class _Program(codegen.JITCodeLibrary):
         for function in self._final_module.functions:
             if function.linkage == llvm.Linkage.linkonce_odr:
                 function.linkage = "internal"
-        super()._optimize_final_module()
+        # Numba would first run a lighter pipeline, for reference counts, of which we have none.
+        passes, pass_builder = self._codegen._module_pass_manager()
+        passes.run(self._final_module, pass_builder)
 
 
 def _compile(function: Callable[..., Any], signature: tuple[Any, ...], inlining: str = "") -> Any:
@@ -163,7 +166,8 @@ class EntryPoint:
                 if compiled is None:
                     _announce_cold_start()
                     _log.debug("compiling %s", self.name)
-                    compiled = _compile(self.function, signature)
+                    with _pausing_garbage_collection():
+                        compiled = _compile(self.function, signature)
                     cache.save(paths[0], compiled)
                 self.versions[signature] = compiled
             return self.versions[signature]
@@ -200,6 +204,18 @@ def _deferring_ctrl_c() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if presses:
             handler(*presses[0])
+
+
+@contextlib.contextmanager
+def _pausing_garbage_collection() -> Iterator[None]:
+    """Beside torch's many objects, collections would take a tenth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @functools.cache
