@@ -29,16 +29,22 @@ def with_short_cut(
         if torch.compiler.is_compiling():
             return operator(*args)
         needs_gradient = _needs_gradient(args)
-        if (
-            needs_gradient is None
-            or torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS
-        ):
+        if needs_gradient is None or _is_watched():
             return operator(*args)
         if differentiable and needs_gradient and torch.is_grad_enabled():
             return differentiable(*args)
         return run(*args)
 
     return call
+
+
+def _is_watched() -> bool:
+    """Whether a mode, a transform, a tracer or the profiler expects to see every operator."""
+    return bool(
+        torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._autograd._profiler_enabled()
+    )
 
 
 def _needs_gradient(args: Any) -> bool | None:

@@ -84,7 +84,9 @@ def _load(name: str) -> Callable[..., Any]:
 def _first_order(name: str, backward: Callable[..., Any]) -> Callable[..., Any]:
     def checked(ctx: Any, *gradients: Any) -> Any:
         refuse_second_derivative(name)
-        return backward(ctx, *gradients)
+        # A look-up in the result with `sparse=True` sends back a sparse gradient.
+        dense = [g.to_dense() if g is not None and g.is_sparse else g for g in gradients]
+        return backward(ctx, *dense)
 
     return checked
 
