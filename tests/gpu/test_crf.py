@@ -38,12 +38,12 @@ def outcome(name, args, device="cpu", dtype="float64"):
     ],
 )
 def test_forbidden_tags_beyond_one_tile(name, scale, dtype, tolerance, device, rng):
-    emissions, tags, *parameters = sample_loss(rng, [3], 70)
-    tags.values[:] = 69, 1, 69
+    emissions, tags, *parameters = sample_loss(rng, [2], 70)
+    tags.values[:] = 1, 69
     for scores in (emissions.values, *parameters):
         scores[...] = (scale * scores).astype(dtype)
         scores[..., 2:69][rng.random(scores[..., 2:69].shape) < 0.3] = -math.inf
-    emissions.values[1, :64] = -math.inf if name != "loss" else 0  # a whole tile
+    emissions.values[0, :64] = -math.inf if name != "loss" else 0  # a whole tile
     args = emissions, tags, *parameters
     expected = outcome(name, args)
     assert name == "marginals" or expected[0].isfinite().all()
@@ -78,6 +78,18 @@ def test_nan_stays_in_its_sequence(device, rng):
     best = crf_decode(*as_torch((emissions, *parameters), "float64", device))
     assert best[1].tolist() == crf_decode(emissions, *parameters)[1].tolist()
     assert set(best.values.tolist()) <= {0, 1, 2}
+
+
+@pytest.mark.parametrize("name", ["loss", "marginals"])
+def test_backward_stays_in_bounds_whatever_became_of_the_tags(name, device, rng):
+    emissions, tags, *_ = args = as_torch(sample_loss(rng, [2], 3), "float64", device)
+    result = FUNCTIONS[name](*args)
+    total = (result if name == "loss" else result.values).sum()
+    tags.values.data.copy_(torch.tensor([1 << 40, -(1 << 40)]))  # unseen by autograd
+    assert torch.autograd.grad(total, emissions.values, retain_graph=True)[0].isfinite().all()
+    emissions.offsets.data[-1] = 1 << 40
+    with pytest.raises(ValueError, match=f"crf_{name}: emissions.offsets"):
+        total.backward()
 
 
 def test_ties_go_to_the_lowest_tag_across_tiles(device, rng):

@@ -86,6 +86,18 @@ def test_float32_is_exact_on_long_sequences(scale, size, device, rng):
     assert_same_bits(outcome(logits, labels, device, "float32"), got)
 
 
+def test_backward_stays_in_bounds_whatever_became_of_the_labels(device, rng):
+    batch = random_logits(rng, [3]), Ragged.from_list([[1, 2]])
+    logits, labels = as_torch(batch, "float64", device)
+    total = nopad.ctc_loss(logits, labels).sum()
+    labels.values.data.copy_(torch.tensor([1 << 40, -(1 << 40)]))  # unseen by autograd
+    assert torch.autograd.grad(total, logits.values, retain_graph=True)[0].isfinite().all()
+    for name, ragged in ("labels", labels), ("logits", logits):
+        ragged.offsets.data[-1] = 1 << 40
+        with pytest.raises(ValueError, match=f"ctc_loss: {name}.offsets"):
+            total.backward(retain_graph=True)
+
+
 def test_greedy_decoding_of_ties_nan_and_runs_across_sequences(device):
     rows = [[0, 1, 1], [0, 1, 0], [9, 0, np.nan], [-np.inf] * 3, [0, 0, 1]]
     logits = as_torch(Ragged.from_lengths(np.array(rows), [1, 0, 4, 0]), "float32", device)

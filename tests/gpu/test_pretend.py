@@ -1,9 +1,12 @@
 """The `device` fixture keeps CUDA's rules, whether it is real or pretend; uploads reach it."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
 
+from nopad.gpu import launch
 from nopad.gpu.launch import device_copy
 from nopad.gpu.routing import on_gpu
 from nopad.ops.take.gpu import sum_rows
@@ -51,3 +54,15 @@ def test_uploads_are_int64(size, dtype, device):
     uploaded = device_copy(np.arange(size, dtype=dtype), device)
     assert (uploaded.device, uploaded.dtype) == (device, torch.int64)
     assert torch.equal(uploaded.cpu(), torch.arange(size))
+
+
+def test_streams_share_no_upload(device, monkeypatch):
+    def upload(stream):
+        if device.type != "cuda":
+            monkeypatch.setattr(launch, "_current_stream", lambda _: stream)
+        with torch.cuda.stream(stream) if device.type == "cuda" else nullcontext():
+            return device_copy(np.arange(3), device)
+
+    one, other = (torch.cuda.Stream() if device.type == "cuda" else object() for _ in range(2))
+    assert upload(one) is upload(one)
+    assert upload(one) is not upload(other)

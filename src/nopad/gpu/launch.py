@@ -1,7 +1,8 @@
 """The one way in which a Triton kernel is started, and in which host data reaches the device."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from nopad.tensors.arrays import Array, to_host
 
 _CACHED_BYTES = 1 << 20
+_T = TypeVar("_T")
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
@@ -17,6 +19,29 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
     if 0 not in grid:
         with torch.cuda.device_of(args[0]):
             kernel[grid](*args, **constants)
+
+
+def cached_per_stream(size: int) -> Callable[[Callable[..., _T]], Callable[..., _T]]:
+    """`lru_cache` for a function that makes tensors on the device that is its last argument.
+
+    Torch reuses an evicted tensor's memory in the order of the stream that made it, and does not
+    wait for kernels on other streams that have yet to read it. So streams share no entries.
+    """
+
+    def decorate(function: Callable[..., _T]) -> Callable[..., _T]:
+        @functools.lru_cache(size)
+        def cached(_stream: Any, *args: Any) -> _T:
+            # A tensor made under inference_mode could not be saved for a later backward pass.
+            with torch.inference_mode(False):
+                return function(*args)
+
+        return functools.wraps(function)(lambda *args: cached(_current_stream(args[-1]), *args))
+
+    return decorate
+
+
+def _current_stream(device: torch.device) -> Any:
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
 
 
 def device_copy(offsets: Array, device: torch.device) -> Tensor:
@@ -30,8 +55,6 @@ def device_copy(offsets: Array, device: torch.device) -> Tensor:
     return _upload(host.astype(np.int64, copy=False).tobytes(), device)
 
 
-@functools.lru_cache(maxsize=32)
+@cached_per_stream(32)
 def _upload(contents: bytes, device: torch.device) -> Tensor:
-    # A tensor made under inference_mode could not be saved for a later call's backward pass.
-    with torch.inference_mode(False):
-        return torch.from_numpy(np.frombuffer(contents, np.int64).copy()).to(device)
+    return torch.from_numpy(np.frombuffer(contents, np.int64).copy()).to(device)

@@ -77,6 +77,8 @@ def loss_backward(
     needs_transitions: bool,
 ) -> tuple[Tensor, ...]:
     """Each gradient is an expected count under the model, less the count under the gold tags."""
+    # The caller's arrays may have changed since. Tags are only compared, and never index anything.
+    check_offsets("crf_loss", "emissions.offsets", to_host(offsets), len(tags))
     chain = _chain(transitions, start, end, offsets)
     amounts = d_losses.masked_fill(losses == math.inf, 0)
     lattice = tables[0].unbind()
@@ -113,6 +115,7 @@ def marginals_backward(
     needs_transitions: bool,
 ) -> tuple[Tensor, ...]:
     """Each gradient is the covariance of a count with a path's total of `d_marginals`."""
+    check_offsets("crf_marginals", "emissions.offsets", to_host(offsets), len(emissions))
     chain = _chain(transitions, start, end, offsets)
     lattice, flow, log_z = _posterior(chain, emissions)
     rewards = d_marginals - (flow * d_marginals).sum(1, keepdim=True)

@@ -158,9 +158,8 @@ def fill_gradient(
         shift = tl.load(norms + 2 * frames, exists, 0.0).to(dtype)
         log_sum = tl.load(norms + 2 * frames + 1, exists, 0.0)
         finite = log_sum < float("inf")
-        scale = tl.exp(-log_sum).to(
-            dtype
-        )  # 0 or NaN, as the gradient is, if the loss is not finite
+        # If the loss is not finite, this is 0 or NaN, as the gradient is.
+        scale = tl.exp(-log_sum).to(dtype)
         for at in range(0, classes, CLASSES):
             inside = exists & (at + lanes < classes)
             dense = tl.zeros((FRAMES, CLASSES), dtype)

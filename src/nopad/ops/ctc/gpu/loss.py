@@ -34,9 +34,7 @@ def forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the losses, and the norms and `(frames, slots)` occupancy that `backward` needs."""
     (rows, classes), device = logits.shape, logits.device
-    bounds, label_bounds = to_host(offsets), to_host(label_offsets)
-    check_offsets("ctc_loss", "logits.offsets", bounds, rows)
-    check_offsets("ctc_loss", "labels.offsets", label_bounds, len(labels))
+    bounds, label_bounds = _checked_bounds(logits, offsets, labels, label_offsets)
     check_labels("ctc_loss", to_host(labels), label_bounds, classes, blank)
     frames, sizes = to_lengths(bounds), to_lengths(label_bounds)
     count, most_pairs = len(frames), int(sizes.max(initial=0)) + 1
@@ -89,11 +87,22 @@ def backward(
     """The gradient of the losses times `weights`: the softmax, if any, minus the occupancy."""
     (rows, classes), device = logits.shape, logits.device
     gradient, tile = torch.empty_like(logits), _score_tile(classes)
-    batch = device_copy(offsets, device), labels, device_copy(label_offsets, device)
+    # The caller's arrays may have changed since. The kernel skips a label that is not a class.
+    bounds, label_bounds = _checked_bounds(logits, offsets, labels, label_offsets)
+    batch = device_copy(bounds, device), labels, device_copy(label_bounds, device)
     args = gradient, weights, logits, norms, occupancy, *batch, classes, blank, occupancy.shape[1]
     grid = _frame_grid(len(weights), rows, tile["FRAMES"])
     launch(fill_gradient, grid, *args, NORMALIZE=normalize, **tile)
     return gradient
+
+
+def _checked_bounds(
+    logits: Tensor, offsets: Tensor, labels: Tensor, label_offsets: Tensor
+) -> tuple[HostArray, HostArray]:
+    bounds, label_bounds = to_host(offsets), to_host(label_offsets)
+    check_offsets("ctc_loss", "logits.offsets", bounds, len(logits))
+    check_offsets("ctc_loss", "labels.offsets", label_bounds, len(labels))
+    return bounds, label_bounds
 
 
 def _cut(frames: HostArray, trail_widths: HostArray) -> tuple[int, int]:

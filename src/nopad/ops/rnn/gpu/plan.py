@@ -4,14 +4,13 @@ It is that of a `PackedSequence`: step 0 of every sequence, longest first, then 
 that have one, and so on. A sequence that is read backwards has its last row as step 0.
 """
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nopad.gpu.launch import device_copy
+from nopad.gpu.launch import cached_per_stream, device_copy
 from nopad.tensors.arrays import HostArray, to_host
 from nopad.tensors.offsets import check_offsets, from_lengths, padded_positions, to_lengths
 from nopad.tensors.packed import inverse
@@ -32,7 +31,7 @@ def plan_of(x: Tensor, offsets: Tensor, directions: int, reverse: bool) -> Plan:
     return _plan(host.tobytes(), directions, reverse, x.device)
 
 
-@functools.lru_cache(maxsize=8)
+@cached_per_stream(8)
 def _plan(contents: bytes, directions: int, reverse: bool, device: torch.device) -> Plan:
     offsets = np.frombuffer(contents, np.int64)
     lengths = to_lengths(offsets)

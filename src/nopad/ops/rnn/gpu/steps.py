@@ -4,7 +4,6 @@ Both directions share each launch. So arrays here are `(sequences or rows, direc
 the order of the plan, in which a step's sequences are a prefix of the state.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nopad.gpu.launch import launch
+from nopad.gpu.launch import cached_per_stream, launch
 from nopad.ops.rnn.gpu import cell_gradients, cells
 from nopad.ops.rnn.gpu.layout import network_of, second_operand, tape_width
 from nopad.ops.rnn.gpu.plan import plan_of
@@ -295,7 +294,7 @@ def _size(step: slice) -> int:
     return step.stop - step.start
 
 
-@functools.lru_cache(maxsize=32)
+@cached_per_stream(32)
 def _bounds(clip: tuple[float, float] | None, dtype: torch.dtype, device: torch.device) -> Tensor:
     bounds = torch.tensor(clip or (-math.inf, math.inf), dtype=torch.float64, device="cpu")
     return bounds.to(dtype).to(device)
