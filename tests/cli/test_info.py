@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import nopad
-from nopad.cli import main, samples
+from nopad.cli import check, main, samples
 from nopad.cpu import target
 from nopad.gpu import routing
+from tests.gpu.interpreter import faster_interpreter  # noqa: F401
 
 
 def test_info(capsys, monkeypatch, tmp_path):
@@ -31,8 +32,12 @@ def test_check_without_a_gpu_says_so(capsys, monkeypatch):
     assert "there is no GPU" in line
 
 
-def test_check_passes(capsys):
-    pytest.importorskip("triton")
+@pytest.mark.usefixtures("faster_interpreter")
+def test_check_passes(capsys, monkeypatch):
+    if not torch.cuda.is_available():  # the interpreter is slow, and tests/gpu has both dtypes
+        monkeypatch.setattr(samples, "_LENGTHS", lengths := (2, 0, 1))
+        monkeypatch.setattr(samples.Inputs.ids, "__defaults__", (0, lengths))
+        monkeypatch.setattr(check, "_LIMITS", {"float64": check._LIMITS["float64"]})
     status, printed = main(["info", "--check"]), capsys.readouterr().out
     assert status == 0, printed
     assert "All agree." in printed

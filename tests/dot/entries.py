@@ -17,7 +17,8 @@ COLUMNS, WIDTH = 31, 19
 def _matrix(entries, columns):
     shape = len(entries), COLUMNS
     if torch.is_tensor(entries.values):
-        return pack(Csr(entries.offsets.numpy(), columns.numpy(), entries.values, shape))
+        pattern = entries.offsets.numpy(), columns.numpy(force=True)
+        return pack(Csr(*pattern, entries.values, shape))
     matrix = scipy.sparse.csr_array(shape)
     matrix.indptr, matrix.indices, matrix.data = entries.offsets, columns, entries.values
     return matrix

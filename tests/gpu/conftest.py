@@ -1,9 +1,8 @@
-import dataclasses
-
 import pytest
 import torch
 
 from tests.gpu import launches
+from tests.gpu.interpreter import faster_interpreter  # noqa: F401
 
 
 def pytest_collection_modifyitems(items):
@@ -12,36 +11,9 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def _record_launches():
+def _record_launches(faster_interpreter):  # noqa: F811
     with launches.recording():
         yield
-
-
-@pytest.fixture(autouse=True)
-def _faster_interpreter(monkeypatch):
-    """Skip the interpreter's idle work.
-
-    It sets itself up again at each call of a `jit` function, though once a launch is enough, and it
-    prepares overflow checks that only its debug mode makes.
-    """
-    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
-
-    run, call, ready = InterpretedFunction.run, InterpretedFunction.__call__, set()
-
-    def run_afresh(kernel, *args, **kwargs):
-        ready.clear()
-        return run(kernel, *args, **kwargs)
-
-    def call_directly(function, *args, **kwargs):
-        if function.fn.__module__ in ready:
-            return function.rewrite()(*args, **kwargs)
-        ready.add(function.fn.__module__)
-        return call(function, *args, **kwargs)
-
-    monkeypatch.setattr(InterpretedFunction, "run", run_afresh)
-    monkeypatch.setattr(InterpretedFunction, "__call__", call_directly)
-    options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
-    monkeypatch.setattr(interpreter_builder, "options", options)
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ accepts no others. Beyond that, a kernel that strays outside its arguments fails
 holds NaN.
 """
 
+import functools
 from contextlib import ExitStack, contextmanager, nullcontext
 from unittest.mock import patch
 
@@ -14,7 +15,6 @@ import torch
 from torch import Tensor
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
 from nopad.gpu import routing
@@ -52,7 +52,14 @@ def _side_of_device(device):
 
 
 def _tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    if isinstance(tree, tuple | list):
+        return [tensor for item in tree for tensor in _tensors(item)]
+    return [tree] if isinstance(tree, Tensor) else []
+
+
+@functools.cache
+def _has_kernel(op, key):
+    return op.has_kernel_for_dispatch_key(key)
 
 
 class _Move(torch.autograd.Function):
@@ -75,9 +82,9 @@ def _tracking_views():
 class _Rules(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
-        inputs = _tensors((args, kwargs))
+        inputs = _tensors((*args, *kwargs.values()))
         if op.namespace == "nopad":
-            served = op.has_kernel_for_dispatch_key(torch.DispatchKey.CUDA)
+            served = _has_kernel(op, torch.DispatchKey.CUDA)
             assert served or _DEVICE not in map(_side, inputs), f"{op} has no GPU back end"
             with self, _tracking_views():
                 return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
@@ -91,7 +98,7 @@ class _Rules(TorchDispatchMode):
         side = _DEVICE if _DEVICE in sides else _HOST if _HOST in sides else _EITHER
         if kwargs.get("device") == DEVICE:
             side, kwargs = _DEVICE, kwargs | {"device": torch.device("cpu")}
-        composite = op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+        composite = _has_kernel(op, torch.DispatchKey.CompositeImplicitAutograd)
         with _tracking_views() if composite and op.is_view else nullcontext():
             result = op(*args, **kwargs)
         for output in _tensors(result):
@@ -160,7 +167,7 @@ def _checked_access(access, extents):
 
 def _checked_run(run, extents):
     def checked(kernel, *args, **kwargs):
-        tensors = _tensors((args, kwargs))
+        tensors = _tensors((*args, *kwargs.values()))
         assert _HOST not in map(_side, tensors), f"{kernel.fn.__name__} got a host tensor"
         limits = zip(kwargs["grid"], (2**31 - 1, 65535, 65535), strict=False)
         assert all(size <= limit for size, limit in limits), "CUDA allows no such grid"

@@ -36,7 +36,9 @@ def assert_as_on_cpu(function, operands, device, upstream_of=None):
 
 @pytest.mark.parametrize("formats", list(product(FORMATS, FORMATS)), ids="-".join)
 def test_every_product(formats, device, rng):
-    for flip_a, flip_b, out_format in product([False, True], [False, True], FORMATS):
+    options = list(product([False, True], [False, True], FORMATS))
+    # The interpreter is slow. Every other case still has each pair of flips, and each format.
+    for flip_a, flip_b, out_format in options[:: 1 if device.type == "cuda" else 2]:
         m, k, n = rng.choice([0, 1, 3, 5, 6, 7, 8, 8], 3).tolist()
         a = draw(rng, formats[0], (k, m) if flip_a else (m, k))
         b = draw(rng, formats[1], (n, k) if flip_b else (k, n))

@@ -202,7 +202,7 @@ def test_autocast_changes_nothing_and_a_second_derivative_raises(options, gpu):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [("LSTM", {"num_layers": 2}), ("GRU", {}), ("GRU", {"reset_after": False})]
+    ("name", "options"), [("LSTM", {}), ("GRU", {"num_layers": 2}), ("GRU", {"reset_after": False})]
 )
 def test_one_compiled_graph_serves_every_batch(name, options, gpu, cudnn_calls):
     torch.compiler.reset()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nopad import Ragged
-from tests.gpu.runs import CASES, OPERATORS, placed, run, sample
+from tests.gpu.runs import CASES, OPERATORS, run, sample
 from tests.table import arrays_of, as_torch, assert_close, assert_same_bits, gradients, is_float
 from tests.test_operators import TOLERANCE
 
@@ -46,4 +46,4 @@ def test_results_may_be_modified_in_place(op, device):
 def test_bad_input(op, device):
     for args, error, pattern in op.bad(*sample(op, "mixed")):
         with pytest.raises(error, match=pattern):
-            op.call(*placed(op, args, "float32", device))
+            op.call(*as_torch(args, "float32", device))
