@@ -10,6 +10,7 @@ from benchmarks.operators.inputs import between, text
 SMALL = {
     "rnn-infer": (rnn.infer, "gru", text, 3, 4, 5, False, np.float64),
     "rnn-dense": (rnn.dense, 3, 2, 4, 5, True),
+    "rnn-bfloat16": (rnn.in_bfloat16, text, 3, 4, 5),
     "take": (take.take, (4, 9, 3), 1, 5),
     "embedding": (take.embedding_train, 9, 4, 20),
     "dense-csr": (dot.dense_csr, 3, 4, 50, 0.2),

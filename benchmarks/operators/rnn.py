@@ -12,6 +12,7 @@ from benchmarks.operators.inputs import between, floats, gradients, leaf, sequen
 from benchmarks.operators.onnx_peer import onnx_call
 from benchmarks.without_torch import rnn_outputs, rnn_step
 from nopad import FrozenRNN, Ragged
+from nopad.cpu import target
 
 
 def _flops(module, rows):
@@ -108,6 +109,17 @@ def with_option(rng, training, **option):
     return Contest(ours, peer(), {"nopad, plain": peer})
 
 
+def in_bfloat16(rng, draw, count, inputs, hidden):
+    """Beside our own float32."""
+    lengths, module = draw(rng, count), nopad.nn.LSTM(inputs, hidden)
+    x, frozen = (
+        floats(rng, lengths.sum(), inputs),
+        (module.freeze(precision=p) for p in ("bfloat16", "full")),
+    )
+    ours, peer = (partial(rnn_outputs, rnn, x, lengths) for rnn in frozen)
+    return Contest(ours, peer(), {"nopad, float32": peer}, tolerance=2e-2)
+
+
 _EQUAL, _SORTED = between(50, 50), between(18, 22)
 _STACKED = {"num_layers": 2, "bidirectional": True}
 _OPTION_TARGET = 0.87  # at most 15% more time
@@ -148,6 +160,9 @@ ROWS = {
     "lstm-train-clipping": row(_OPTION_TARGET, with_option, True, cell_clip=1000.0),
     "gru-train-text": row(3.0, train, "gru", text, 64, 256, 256),
 }
+if target.HAS_BFLOAT16:
+    ROWS["lstm-bfloat16-equal"] = row(1.6, in_bfloat16, _EQUAL, 32, 256, 256)
+    ROWS["lstm-bfloat16-speech"] = row(1.6, in_bfloat16, between(100, 400), 16, 256, 512)
 
 _train_on_gpu = partial(train, device="cuda")
 GPU_ROWS = {

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nopad.cpu import target
+from nopad.cpu.bfloat16 import add_pair_products
 from nopad.cpu.jit import inline, subroutine
 from nopad.cpu.simd import fma, lanes, load, minimum, prefetch, store, where
 from nopad.cpu.tracing import Variable, loop, traced, when
@@ -32,7 +33,7 @@ _SPANS = (0, 4, 4, 2, 2, 2, 2) if target.VECTOR_REGISTERS == 32 else (0, 4, 2, 2
 class Rows(NamedTuple):
     """A matrix whose rows lie anywhere: row r starts at flat position `at[r] + shift` of `data`."""
 
-    data: HostArray
+    data: Any
     at: HostArray
     shift: int
 
@@ -83,7 +84,7 @@ def _tile(height: int, span: int) -> Callable[..., None]:
 
     def tile(c: Rows, start: Rows, a: Rows, a_step: Any, b: Any, order: _Order, place: Any) -> None:
         row, panel, depth, first_k, count, ahead = place
-        size = lanes(b)
+        size, accumulate = lanes(b), fma if b.dtype == c.data.dtype else add_pair_products
         panels = [_column_of(order, panel + p) for p in range(span)]
         vectors = list(product(panels, range(0, PANEL_VECTORS * size, size)))
         sums = [
@@ -105,7 +106,7 @@ def _tile(height: int, span: int) -> Callable[..., None]:
             weight = cache(lambda v: load(b, b_at[v]))
             pairs = product(range(height), range(len(vectors)))
             for r, v in sorted(pairs, key=lambda pair: pair[len(vectors) > height]):
-                sums[r][v].value = fma(factor(r), weight(v), sums[r][v].value)
+                sums[r][v].value = accumulate(factor(r), weight(v), sums[r][v].value)
 
         # A core that is shared with another thread is short of issue slots: this loop saves a
         # sixth of them, with its unrolling and by leaving prefetching to the hardware.
@@ -161,7 +162,7 @@ def multiply(
     Args:
         c, start: They may be the same, and all rows of `start` may be one.
         a: `rows` by `depth`, with `a_step` elements between neighbours in a row.
-        b: Flat panels, each `depth` rows of one panel's width.
+        b: Flat panels, each `depth` rows of one panel's width. Both may be pairs of `bfloat16`.
     """
     width = PANEL_VECTORS * lanes(b)
     per_block = (columns.last - columns.first) // width

@@ -59,6 +59,7 @@ def _usable_processors() -> list[Processor]:
 
 USABLE_PROCESSORS = _usable_processors()
 """Those whose cached code may run here. The first is preferred, and is the one compiled for."""
+HAS_BFLOAT16 = VECTOR_BITS == 512 and "+avx512bf16" in CPU_FEATURES.split(",")
 
 CHECK_BOUNDS = os.environ.get("NOPAD_CHECK_BOUNDS", "0") not in ("", "0")
 """Debug switch: every kernel access is checked, and tasks run one after another."""

@@ -51,9 +51,10 @@ class _Recurrent(torch.nn.RNNBase):
         y, _, state = self._run(input, hx, False)
         return y, state
 
-    def freeze(self) -> FrozenRNN:
+    def freeze(self, *, precision: str = "full") -> FrozenRNN:
         """A `FrozenRNN` with a copy of the present weights, and no dropout."""
-        return FrozenRNN(self._options.mode, self._weights(), **self._options.changed())
+        options = self._options
+        return FrozenRNN(options.mode, self._weights(), precision=precision, **options.changed())
 
     def _run(self, input: Any, hx: Any, with_cells: bool) -> tuple[Any, Any, Any]:
         if isinstance(input, Ragged):

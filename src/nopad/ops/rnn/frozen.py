@@ -11,7 +11,7 @@ from nopad.ops.rnn.cpu.stack import Stack
 from nopad.ops.rnn.options import parse_options
 from nopad.ops.rnn.shapes import describe, split_state
 from nopad.tensors.arrays import Array, HostArray, like, to_host, to_torch
-from nopad.tensors.checks import as_array, as_floats, check_shape, in_dtype_of
+from nopad.tensors.checks import as_array, as_floats, check_choice, check_shape, in_dtype_of
 from nopad.tensors.offsets import check_offsets
 from nopad.tensors.ragged import Ragged, check_ragged
 from nopad.tensors.uncompiled import uncompiled
@@ -29,6 +29,8 @@ class FrozenRNN:
         mode: "lstm", "gru", "rnn_tanh" or "rnn_relu".
         weights: Named and shaped as in the `state_dict` of torch's module. They give the sizes,
             and the number of layers and directions.
+        precision: "bfloat16" lets a CPU with AVX-512 BF16 round the operands of float32 products.
+            Sums and the state stay float32. It has no effect elsewhere.
         **options: reverse, preprojected, peepholes, cell_clip, clip_nan, proj_clip,
             proj_activation, gate_activation, candidate_activation, cell_activation, reset_after
             and update_keeps_state, as docs/rnn.md defines them.
@@ -44,8 +46,12 @@ class FrozenRNN:
     __module__ = "nopad"  # pickles name the public path, which never moves
 
     @uncompiled
-    def __init__(self, mode: str, weights: Mapping[str, Array], **options: Any) -> None:
+    def __init__(
+        self, mode: str, weights: Mapping[str, Array], *, precision: str = "full", **options: Any
+    ) -> None:
         op = "FrozenRNN"
+        check_choice(op, "precision", precision, ("full", "bfloat16"))
+        self._precision = precision
         parsed = parse_options(op, mode, options)
         if not isinstance(weights, Mapping):
             raise TypeError(
@@ -126,7 +132,8 @@ class FrozenRNN:
     ) -> tuple[Array, ...]:
         x = to_host(x)
         if x.dtype not in self._stacks:
-            self._stacks[x.dtype] = Stack(self._network, self._weights, x.dtype)
+            bfloat16 = self._precision == "bfloat16"
+            self._stacks[x.dtype] = Stack(self._network, self._weights, x.dtype, bfloat16)
         return self._stacks[x.dtype].run(x, offsets, to_host(h), to_host(c), with_cells)
 
     def _run_on_gpu(
@@ -148,13 +155,16 @@ class FrozenRNN:
 
     def __getstate__(self) -> dict[str, Any]:
         # Plain weights, because the packed ones fit this processor only.
-        options = self._network.options
         return {
             "version": _PICKLE_VERSION,
-            "mode": options.mode,
+            "mode": self._network.options.mode,
             "weights": self._weights,
-            "options": options.changed(),
+            "options": self._changed(),
         }
+
+    def _changed(self) -> dict[str, Any]:
+        precision = {} if self._precision == "full" else {"precision": self._precision}
+        return self._network.options.changed() | precision
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
         if stored["version"] > _PICKLE_VERSION:
@@ -168,9 +178,7 @@ class FrozenRNN:
         network = self._network
         sizes = ("inputs", "hidden", "projection", "layers", "directions")
         shown = {name: getattr(network, name) for name in sizes if getattr(network, name)}
-        settings = (
-            f"{name}={value!r}" for name, value in (shown | network.options.changed()).items()
-        )
+        settings = (f"{name}={value!r}" for name, value in (shown | self._changed()).items())
         return f"FrozenRNN({network.options.mode!r}, {', '.join(settings)})"
 
 

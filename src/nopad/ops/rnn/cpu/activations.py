@@ -24,7 +24,12 @@ from nopad.tensors.arrays import HostArray
 
 @traced
 def _map(kind: Any, source: Any, at: Any, out: Any, out_at: Any, count: Any) -> None:
-    functions = {IDENTITY: lambda x: x, SIGMOID: sigmoid, TANH: tanh, RELU: partial(maximum, 0)}
+    functions: dict[int, Any] = {
+        IDENTITY: lambda x: x,
+        SIGMOID: sigmoid,
+        TANH: tanh,
+        RELU: partial(maximum, 0),
+    }
     panel = PANEL_VECTORS * lanes(out)
     paired = count & -(2 * panel)
     for choice, function in functions.items():

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nopad.cpu import memory
+from nopad.cpu.bfloat16 import fill_pairs, pairs_or
 from nopad.cpu.crew import NO_PART, Crew, first_part, new_boards, next_part
 from nopad.cpu.gemm import Columns, Rows, multiply, panel_width
 from nopad.cpu.jit import Pinned, inline, subroutine
@@ -39,7 +40,7 @@ from nopad.ops.rnn.cpu.weights import Packed
 from nopad.tensors.arrays import HostArray
 
 _CHUNK_ROWS = 96
-_ROW, _X_AT, _RECORD_AT, _STATE_AT, _ZERO = range(5)  # a worker's index vectors
+_ROW, _X_AT, _RECORD_AT, _STATE_AT, _PAIRS_AT, _ZERO = range(6)  # a worker's index vectors
 
 
 class _Scratch(NamedTuple):
@@ -47,14 +48,18 @@ class _Scratch(NamedTuple):
     taped: bool
     # (slots, 2, sequences, width). Steps write the two in turn, as a crew still reads the last.
     states: HostArray
-    indices: HostArray  # (workers, 5, the most rows in a chunk)
+    indices: HostArray  # (workers, 6, the most rows in a chunk)
     boards: HostArray
+    pairs: HostArray | None  # for bfloat16 weights: the left operands, rounded
 
 
 class Workspace:
     """The plan and the scratch memory for one batch. It serves the layers in turn."""
 
-    def __init__(self, layout: Layout, offsets: HostArray, dtype: Any, taped: bool) -> None:
+    def __init__(
+        self, layout: Layout, offsets: HostArray, dtype: Any, taped: bool, widest_pairs: int = 0
+    ) -> None:
+        """`widest_pairs` is the greatest depth of any bfloat16 weights."""
         self._plan = plan = make_plan(layout, offsets, panel_width(dtype), backward=False)
         rows, itemsize = int(offsets[-1]), dtype.itemsize
         capacity = max(min(_CHUNK_ROWS, rows), plan.largest)
@@ -65,10 +70,15 @@ class Workspace:
         self.records = memory.empty(shape, dtype, align_from=0)
         stride = row_stride(layout.state_width, itemsize)
         states = memory.empty((plan.slots, 2, plan.largest, stride), dtype, align_from=0)
-        indices = np.zeros((plan.team.size, 5, capacity), np.int64)
+        indices = np.zeros((plan.team.size, 6, capacity), np.int64)
         indices[:, _STATE_AT] = np.arange(0, capacity * stride, stride)
         boards = new_boards(plan.runs, plan.groups.crew)
-        self._scratch = _Scratch(self.records, taped, states, indices, boards)
+        pairs = None
+        if widest_pairs:
+            stride = row_stride(widest_pairs, itemsize)
+            pairs = memory.empty(plan.team.size * capacity * stride, np.int32, align_from=0)
+            indices[:, _PAIRS_AT] = np.arange(0, len(pairs), stride).reshape(len(indices), capacity)
+        self._scratch = _Scratch(self.records, taped, states, indices, boards, pairs)
 
         # A stream calls `run` at every step, so all that can be is settled here.
         width = layout.directions * layout.outputs
@@ -113,6 +123,7 @@ class _Step(NamedTuple):
     gates: Rows
     old: Rows
     new: Rows
+    pairs: Rows
     zeros: HostArray
     is_odd: bool
 
@@ -144,7 +155,7 @@ def _run_forward(
             rows, units = (0, count), units_of(part, groups.slices, layout.block, x)
             if groups.slices == 1:
                 rows = span(Task(part, crew.size, 0), count)
-            _project(layout, weights, run, x, flat(scratch.records), indices, rows, units)
+            _project(layout, weights, run, x, scratch, indices, rows, units)
             part = next_part(crew, goal, part)
         if groups.slices == crew.size:
             goal = _run_steps(job, crew, goal, indices, step, end)
@@ -181,23 +192,40 @@ def _list_rows(
 
 
 @inline
+def _multiply(
+    c: Rows,
+    start: Rows,
+    a: tuple[Rows, Rows],
+    b: HostArray,
+    rows: int,
+    depth: int,
+    columns: Columns,
+) -> None:
+    """`a` is the left operand, and room for its bfloat16 copy if `b` needs one."""
+    plain, pairs = a
+    depth = fill_pairs(pairs, plain, rows, depth)
+    multiply(c, start, pairs_or(pairs, plain), 1, b, rows, depth, columns)
+
+
+@inline
 def _project(
     layout: Layout,
     weights: Packed,
     run: Run,
     x: HostArray,
-    records: HostArray,
+    scratch: _Scratch,
     indices: HostArray,
     rows: tuple[int, int],
     units: Span,
 ) -> None:
     """Start the gates of some of a chunk: the bias plus the input product."""
     x_at, record_at = indices[_X_AT][rows[0] : rows[1]], indices[_RECORD_AT][rows[0] :]
-    bias = Rows(weights.vectors[run.direction], indices[_ZERO], 0)
+    records, bias = flat(scratch.records), Rows(weights.vectors[run.direction], indices[_ZERO], 0)
     if layout.inputs:
         gates, packed = Rows(records, record_at, 0), weights.input[run.direction]
         columns = Columns(units[0], units[1], layout.gates, layout.block, False)
-        multiply(gates, bias, Rows(flat(x), x_at, 0), 1, packed, len(x_at), layout.inputs, columns)
+        source, pairs = Rows(flat(x), x_at, 0), Rows(scratch.pairs, indices[_PAIRS_AT], 0)
+        _multiply(gates, bias, (source, pairs), packed, len(x_at), layout.inputs, columns)
         return
     for i in range(len(x_at)):
         for gate in range(layout.gates):
@@ -213,13 +241,15 @@ def _run_steps(job: Any, crew: Crew, goal: int, indices: HostArray, first: int, 
     """Run the steps of a chunk, and return the crew's goal after them."""
     layout, weights, run, scratch, outputs = job
     records, states = flat(scratch.records), scratch.states[run.slot]
-    done = 0
+    done, pairs = 0, Rows(scratch.pairs, indices[_PAIRS_AT], 0)
     for number in range(first, last):
         live, parity = count_live(run, number), number & 1
         old = Rows(flat(states[parity]), indices[_STATE_AT], 0)
         new = Rows(flat(states[1 - parity]), indices[_STATE_AT], 0)
         gates = Rows(records, indices[_RECORD_AT][done:], 0)
-        step = _Step(live, indices[_ROW][done:], gates, old, new, indices[_ZERO], parity == 1)
+        step = _Step(
+            live, indices[_ROW][done:], gates, old, new, pairs, indices[_ZERO], parity == 1
+        )
         for stage in range(layout.stages):
             goal += crew.size
             part = first_part(crew, goal)
@@ -241,7 +271,7 @@ def _run_steps(job: Any, crew: Crew, goal: int, indices: HostArray, first: int, 
 def _open(layout: Layout, weights: Packed, direction: int, step: _Step, units: Span) -> None:
     gates, old, new, packed = step.gates, step.old, step.new, weights.recurrent[direction]
     columns = Columns(units[0], units[1], layout.recurrent_gates, layout.block, step.is_odd)
-    multiply(gates, gates, old, 1, packed, step.live, layout.outputs, columns)
+    _multiply(gates, gates, (old, step.pairs), packed, step.live, layout.outputs, columns)
     for i in range(step.live):
         record, at = gates.data[gates.at[i] :], old.at[i]
         open_row(layout, weights.vectors[direction], record, old.data[at:], new.data[at:], units)
@@ -258,7 +288,8 @@ def _close(layout: Layout, weights: Packed, direction: int, step: _Step, units: 
     if layout.cell == GRU_RESET_BEFORE:
         out = start = Rows(gates.data, gates.at, 2 * layout.block)
     columns = Columns(units[0], units[1], 1, 0, step.is_odd)
-    multiply(out, start, source, 1, weights.second[direction], step.live, layout.hidden, columns)
+    packed = weights.second[direction]
+    _multiply(out, start, (source, step.pairs), packed, step.live, layout.hidden, columns)
     for i in range(step.live):
         at = old.at[i]
         close_row(layout, gates.data[gates.at[i] :], old.data[at:], new.data[at:], units)

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu import memory
+from nopad.cpu import memory, target
 from nopad.ops.rnn.cpu.forward import Workspace
 from nopad.ops.rnn.cpu.layout import layout_of
-from nopad.ops.rnn.cpu.weights import by_direction, pack_for_forward
+from nopad.ops.rnn.cpu.weights import by_direction, pack_for_forward, pack_pairs_for_forward
 from nopad.ops.rnn.shapes import Network, state_shapes
 from nopad.tensors.arrays import HostArray
 
 _IDLE_BATCHES = 8
+USES_BFLOAT16 = target.HAS_BFLOAT16  # tests set it, to emulate the instruction
 
 
 class _Batch(NamedTuple):
@@ -26,14 +27,21 @@ class _Batch(NamedTuple):
 
 
 class Stack:
-    def __init__(self, network: Network, weights: Mapping[str, HostArray], dtype: Any) -> None:
+    def __init__(
+        self, network: Network, weights: Mapping[str, HostArray], dtype: Any, bfloat16: bool
+    ) -> None:
+        """`bfloat16` is followed for float32 work, on a processor that has the instruction."""
         self._network, self._dtype = network, dtype
+        in_pairs = bfloat16 and dtype == np.float32 and USES_BFLOAT16
+        depths = [weight.shape[1] for weight in weights.values() if weight.ndim == 2]
+        self._widest_pairs = (max(depths) + 1) // 2 if in_pairs else 0
         self._layers = []
         for layer in range(network.layers):
             shapes, roles = network.shapes(layer), " ".join(network.roles(layer))
             layout = layout_of(list(shapes.values()), roles, network.options.text, dtype.name)
             own = [weights[name].astype(dtype, copy=False) for name in shapes]
-            self._layers.append((layer, layout, pack_for_forward(layout, by_direction(own, roles))))
+            pack = pack_pairs_for_forward if in_pairs else pack_for_forward
+            self._layers.append((layer, layout, pack(layout, by_direction(own, roles))))
         (self._states, _, self._h_width), (_, _, self._c_width) = state_shapes(network, 0)
         self._idle: deque[_Batch] = deque(maxlen=_IDLE_BATCHES)
 
@@ -78,7 +86,7 @@ class Stack:
         return x, cells, final[0], final[1]
 
     def _prepare(self, key: int | bytes, offsets: HostArray) -> _Batch:
-        workspace = Workspace(self._layers[-1][1], offsets, self._dtype, taped=False)
+        workspace = Workspace(self._layers[-1][1], offsets, self._dtype, False, self._widest_pairs)
         h_shape, c_shape = state_shapes(self._network, len(offsets) - 1)
         new_h, new_c = (
             memory.allocator(h_shape, self._dtype),

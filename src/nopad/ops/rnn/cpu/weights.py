@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nopad.cpu import memory
+from nopad.cpu.bfloat16 import to_pairs
 from nopad.cpu.gemm import PANEL_VECTORS, padded
 from nopad.cpu.jit import inline
 from nopad.cpu.launch import Task, kernel, span
@@ -18,6 +19,7 @@ from nopad.tensors.arrays import HostArray
 Weights = dict[str, HostArray]
 """The weights of one direction, or their gradients, by role."""
 
+_MATRICES = ("weight_ih", "weight_hh", "weight_hr")
 _NANOSECONDS_PER_WEIGHT = 0.4
 
 
@@ -61,6 +63,16 @@ def pack_for_forward(layout: Layout, directions: list[Weights]) -> Packed:
             if layout.cell == GRU_RESET_AFTER:  # the reset gate scales b_hn, but not b_in
                 blocks[2], blocks[3] = b_ih[2], b_hh[2]
     return _pack(layout, directions, vectors, transposed=True)
+
+
+def pack_pairs_for_forward(layout: Layout, directions: list[Weights]) -> Packed:
+    """The same with the matrices in bfloat16. Packing only moves words, so it takes pairs too."""
+    paired = [
+        own | {role: to_pairs(own[role]).view(np.float32) for role in own if role in _MATRICES}
+        for own in directions
+    ]
+    *matrices, vectors = pack_for_forward(layout, paired)
+    return Packed._make([*(matrix.view(np.int32) for matrix in matrices), vectors])
 
 
 def pack_for_backward(layout: Layout, directions: list[Weights]) -> Packed:
