@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: .venv/has-demo
 	$(BIN)/nopad demo
 
+# The processes share the cores, so their idle threads must not spin.
 test: .venv/has-dev
-	$(BIN)/pytest -q
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
