@@ -50,9 +50,9 @@ def _reduce(x: Value) -> tuple[Value, Value]:
     n = shifted - form.rounder
     r = fma(n, -form.ln2_low, fma(n, -form.ln2_high, x))
     # Even and odd terms apart: as many instructions as one chain, and half the wait.
-    terms, square = [1 / math.factorial(k) for k in range(2, form.exp_degree + 1)], r * r
+    terms, square = [1 / math.factorial(k) for k in range(3, form.exp_degree + 1)], r * r
     tail = fma(_polynomial(square, terms[1::2]), r, _polynomial(square, terms[::2]))
-    return fma(square, tail, r), shifted
+    return fma(square, fma(tail, r, 0.5), r), shifted
 
 
 def _power_of_two(shifted: Value) -> Value:
