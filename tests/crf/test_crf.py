@@ -198,12 +198,31 @@ def test_windows_bound_each_launch_and_change_no_bit(nanoseconds, rng, use_threa
     assert max(steps) <= 1 + nanoseconds // 50
 
 
+@pytest.mark.parametrize("sequences", [2, 48, 94, 5000])
+def test_no_launch_keeps_ctrl_c_waiting(sequences, use_threads):
+    def kernel(tasks, workers, openmp, mailbox, args):
+        (first, last, total), (window,) = tasks, args
+        rows = (window.high - window.low) * sequences * (last - first) / total
+        seconds.append(rows * step_nanoseconds / workers / 1e9)
+
+    use_threads(2)
+    seconds, step_nanoseconds = [], 80_000  # about 1,000 tags
+    sweep.Sweep(np.arange(sequences + 1) * 2000, step_nanoseconds, sweep.GROUP).run(kernel)
+    assert max(seconds) < 0.5
+
+
 def test_tags_that_change_before_the_backward_pass_are_checked_again():
     tags, scores = np.zeros(3, np.int64), torch.zeros(3, 2, requires_grad=True)
     loss = crf_loss(Ragged.from_lengths(scores, [3]), one(tags), np.zeros((2, 2)))
     tags[1] = 10**12  # torch cannot see a write to a NumPy buffer
     with pytest.raises(IndexError, match="step 1 of sequence 0"):
         loss.backward()
+
+
+def test_losses_may_be_scaled_in_place(rng):
+    args = as_torch(sample_loss(rng, [4, 3]), "float64")
+    expected = gradients(crf_loss(*args) / 4, args)
+    assert_same_bits(gradients(crf_loss(*args).div_(4), args), expected)
 
 
 @pytest.mark.parametrize("unknown_tag", [None, -1])

@@ -33,12 +33,20 @@ def test_twenty_batches_take_three_graphs_at_most(loss, grad_mode, rng):
     assert 1 <= counter.frame_count <= 3
 
 
-def test_inductor_agrees_with_eager(rng):
-    model = Labeller("ctc")
+@pytest.mark.parametrize("loss", LOSSES)
+def test_inductor_agrees_with_eager(loss, rng):
+    model = Labeller(loss)
     compiled = _compiled(model, "inductor")
     for lengths in ([9, 0, 14, 4], [6, 7], [0, 11, 5, 30, 2, 2]):
-        batch = labelled("ctc", rng, lengths)
+        batch = labelled(loss, rng, lengths)
         assert_close(*(loss_and_gradients(f, model, batch) for f in (compiled, model)), 1e-5)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_an_exported_model_reads_the_offsets_of_each_batch(loss, rng):
+    model, batch = Labeller(loss), labelled(loss, rng, [1, 6])
+    exported = torch.export.export(model, labelled(loss, rng, [3, 4])).module()
+    assert_same_bits(exported(*batch), model(*batch))
 
 
 def test_a_ragged_built_inside_the_graph_is_still_checked(rng):

@@ -58,6 +58,15 @@ def test_a_few_sequences_use_many_cores(threads, use_threads):
     assert made.runs * made.groups.slices == threads
 
 
+@pytest.mark.parametrize(("lengths", "groups"), [([50] * 8, 8), ([500] + [0] * 100, 2)])
+def test_the_search_ends_soon_with_more_crews_than_sequences(lengths, groups, monkeypatch):
+    tries, fill = [], plan._fill
+    monkeypatch.setattr(plan, "_fill", lambda *args: tries.append(args) or fill(*args))
+    costs, bounds = plan._Costs(100.0, 100.0, 1.0, 1), np.empty(len(lengths) + 1, np.int64)
+    assert plan._cut(np.array(lengths), costs, 64, 1, bounds) == groups
+    assert len(tries) < 20
+
+
 @pytest.mark.parametrize("case", SINGLE_OPTIONS + [random_case(seed) for seed in range(8)], ids=str)
 @pytest.mark.parametrize(("threads", "slices"), [(3, 3), (3, 1), (1, 3)])
 def test_a_crew_gives_the_same_bits(case, threads, slices, rng, use_threads, monkeypatch):

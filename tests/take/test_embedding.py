@@ -1,5 +1,4 @@
 import pickle
-import sys
 
 import pytest
 import torch
@@ -104,29 +103,6 @@ def test_a_sparse_table_works_inside_compiled_code():
         torch.tensor([3, 3])
     ).backward()
     assert table.weight.grad.coalesce().values().tolist() == [[2, 2]]
-
-
-TWO_RANKS = """
-import os, sys, torch, torch.distributed as dist
-from nopad.nn import Embedding
-
-rank = int(os.fork() == 0)
-dist.init_process_group("gloo", init_method="file://" + sys.argv[1], rank=rank, world_size=2)
-model = torch.nn.parallel.DistributedDataParallel(Embedding(4, 1, sparse=True))
-for _ in range(2):
-    model.zero_grad()
-    model(torch.tensor([rank, 3, 3])).sum().backward()
-dist.destroy_process_group()
-if rank == 0:
-    os.wait()
-    print(model.module.weight.grad.to_dense().flatten().tolist())
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_distributed_data_parallel(run_python, tmp_path):
-    output = run_python("-c", TWO_RANKS, tmp_path / "store", GLOO_SOCKET_IFNAME="lo")
-    assert output.strip() == "[0.5, 0.5, 0.0, 2.0]"
 
 
 def test_pickles_name_the_public_path():

@@ -10,18 +10,17 @@ from nopad.tensors.ragged import Ragged
 
 
 def _flatten(ragged: Ragged) -> tuple[list[Any], None]:
-    return [ragged.values, *ragged.lod], None
+    return [ragged.values, ragged.lod], None
 
 
 def _flatten_with_keys(ragged: Ragged) -> tuple[list[tuple[Any, Any]], None]:
-    names = ["values", *(f"lod[{level}]" for level in range(len(ragged.lod)))]
-    return list(zip(map(_pytree.GetAttrKey, names), _flatten(ragged)[0], strict=True)), None
+    return [(_pytree.GetAttrKey(name), getattr(ragged, name)) for name in ("values", "lod")], None
 
 
-def _unflatten(leaves: Iterable[Any], _context: None) -> Ragged:
+def _unflatten(children: Iterable[Any], _context: None) -> Ragged:
     # Nothing is checked: torch puts placeholders of any type in the leaves.
     ragged = object.__new__(Ragged)
-    values, *lod = leaves
+    values, lod = children
     ragged._values, ragged._lod = values, tuple([_on_host(level) for level in lod])
     return ragged
 

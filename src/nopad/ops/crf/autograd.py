@@ -37,7 +37,8 @@ def _fake_loss_backward(*args: Any) -> tuple[Tensor, ...]:
 def _save_loss(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)  # or torch would fill a lattice with zeros
-    ctx.save_for_backward(*output, *inputs[1:6])
+    # The losses are copied, so that the caller may scale them in place.
+    ctx.save_for_backward(output[0].detach().clone(), *output[1:], *inputs[1:6])
 
 
 def _differentiate_loss(ctx: Any, d_losses: Tensor | None, *_: None) -> tuple[Any, ...]:

@@ -48,7 +48,11 @@ class Sweep:
         most = team.size * max(1, sequences // (team.size * per_task))
         self._tasks = team.task_count(min(most, sequences))
         is_quick = rows * step_nanoseconds < _WINDOW_NANOSECONDS
-        self._windows = windows(rows if is_quick else to_lengths(offsets).max(), step_nanoseconds)
+        if is_quick:
+            self._windows = windows(rows, step_nanoseconds)
+        else:  # a task takes all its sequences through a window without a pause
+            together = min(per_task, sequences // self._tasks)
+            self._windows = windows(to_lengths(offsets).max(), together * step_nanoseconds)
         self.workers = self._team.size
 
     def new_indices(self) -> HostArray:

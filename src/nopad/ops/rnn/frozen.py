@@ -148,6 +148,8 @@ class FrozenRNN:
             names = [name for layer in range(network.layers) for name in network.shapes(layer)]
             copies = [like(self._weights[name], x).to(x.dtype) for name in names]
             copies = cudnn.flattened(network, copies) if cudnn.covers(network) else copies
+            # The next call may come on another stream, which would not wait for these copies.
+            torch.get_device_module(x.device).synchronize(x.device)
             self._on_devices[key] = dict(zip(names, copies, strict=True))
         cuts = to_torch(np.arange(len(x) + 1) if offsets is None else offsets)
         with torch.no_grad():

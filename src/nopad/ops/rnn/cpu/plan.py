@@ -159,7 +159,8 @@ def _cut(lengths: HostArray, costs: _Costs, crews: int, directions: int, bounds:
     low = high = 0.0
     for length in lengths:
         high += _cost(costs, length, length, 1, 1)
-    while wanted > 1 and high - low > 0.005 * high:
+    # With fewer sequences than wanted, every limit fits. Those below one row's cost are all alike.
+    while wanted > 1 and high - low > 0.005 * high and high > costs.recurrent_row:
         middle = (low + high) / 2
         if _fill(lengths, costs, middle, len(lengths), bounds) <= wanted:
             high = middle
