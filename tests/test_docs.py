@@ -14,7 +14,7 @@ def _examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(_examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(_examples, PAGES)], ids=lambda page: page.name)
 def test_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     program = tmp_path / f"{page.stem}.py"

@@ -23,7 +23,7 @@ CONLLU = """\
 TREES = [Sentence(["Zoë", "'s", "#"], ["PROPN", "PART", "SYM"]), Sentence(["Go"], ["VERB"])]
 SAVED_AS = {
     "plain": str.encode,
-    "gzip": lambda text: gzip.compress(text.encode()),
+    "gzip": lambda text: gzip.compress(text.encode(), mtime=0),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
@@ -71,7 +71,7 @@ def test_entity_schemes_become_bio(tags, read):
         ('"the"\t"O"\n', "line 1 .* without quotes"),
         (COLUMNS.encode("latin-1"), "line 1 is not utf-8"),
         (COLUMNS.replace("ë", "e").encode("utf-16-le"), "not plain text"),
-        (gzip.compress(COLUMNS.encode())[:-9], "corpus: Compressed file ended"),
+        (gzip.compress(COLUMNS.encode(), mtime=0)[:-9], "corpus: Compressed file ended"),
         (CONLLU.replace("\n\n", "\n"), "line 8 has ID 1, but is word 4"),
         (CONLLU.replace("\tcase", ""), "line 4 is not an ID and 9"),
         (CONLLU.replace("VERB", "_"), "line 9 has no UPOS"),

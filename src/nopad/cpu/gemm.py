@@ -19,7 +19,6 @@ from nopad.cpu.tracing import Variable, loop, traced, when
 from nopad.tensors.arrays import HostArray
 
 PANEL_VECTORS = 2
-TILE_ROWS = 6
 # A strip of panels stays in L2 while all rows pass over it. Fitting L1 instead was 5% slower.
 _STRIP_BYTES = 64 << 10
 _CACHED_BYTES = 8 << 20  # a larger operand may come from memory, so is fetched a strip ahead
@@ -27,7 +26,12 @@ _LINE_BYTES = 64
 
 # How many panels a tile spans, by its height. Two FMA units with a latency of 4 need 8 sums in
 # flight, and the sums must leave room for the operands: 12 registers of 16, or 24 of 32.
-_SPANS = (0, 4, 4, 2, 2, 2, 2) if target.VECTOR_REGISTERS == 32 else (0, 4, 2, 2, 1, 1, 1)
+_SPANS: tuple[int, ...] = (
+    (0, 4, 4, 2, 2, 2, 2) if target.VECTOR_REGISTERS == 32 else (0, 4, 2, 2, 1, 1, 1)
+)
+if target.VECTOR_REGISTERS == 16 and target.VECTOR_BITS == 128:
+    _SPANS = (0, 4, 2, 1, 1, 1)  # with no fused multiply-add, the products need registers too
+TILE_ROWS = len(_SPANS) - 1
 
 
 class Rows(NamedTuple):

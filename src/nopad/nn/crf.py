@@ -27,6 +27,8 @@ class CRF(torch.nn.Module):
             and in decoding. They are not part of the `state_dict`.
 
     Example:
+        >>> import torch
+        >>> from nopad import Ragged
         >>> emissions = Ragged.from_lengths(9 * torch.eye(3), [2, 1])
         >>> CRF(3).decode(emissions).to_list()
         [tensor([0, 1]), tensor([2])]

@@ -17,6 +17,8 @@ class Embedding(torch.nn.Embedding):
     coalesced, and its cost follows the number of ids, not the size of the table.
 
     Example:
+        >>> import torch
+        >>> from nopad import Ragged
         >>> ids = Ragged.from_lengths(torch.tensor([4, 0, 4]), [2, 1])
         >>> Embedding(5, 8)(ids)
         Ragged(float32[3, 8], torch, cpu, lengths=[2, 1])

@@ -144,6 +144,8 @@ class LSTM(_Recurrent):
     """`torch.nn.LSTM`, with the keyword options of docs/rnn.md.
 
     Example:
+        >>> import torch
+        >>> from nopad import Ragged
         >>> x = Ragged.from_lengths(torch.randn(3, 4), [2, 0, 1])
         >>> y, (h, c) = LSTM(4, 8, bidirectional=True, peepholes=True)(x)
         >>> y.values.shape, h.shape

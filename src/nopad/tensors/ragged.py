@@ -32,6 +32,7 @@ class Ragged:
             to int64 on the host: a CPU tensor beside a tensor, else a read-only array.
 
     Example:
+        >>> import numpy as np
         >>> words = Ragged(np.array([5, 6, 7]), [0, 2, 2, 3])
         >>> len(words), words.lengths, words[0]
         (3, array([2, 0, 1]), array([5, 6]))

@@ -21,6 +21,7 @@ class RowSparse:
         shape: `(rows, ...)`, the shape of the whole array.
 
     Example:
+        >>> import numpy as np
         >>> s = RowSparse(np.array([[1.0, 2.0]]), [1], (3, 2))
         >>> s.to_dense().tolist()
         [[0.0, 0.0], [1.0, 2.0], [0.0, 0.0]]

@@ -36,6 +36,8 @@ class FrozenRNN:
             and update_keeps_state, as docs/rnn.md defines them.
 
     Example:
+        >>> import numpy as np
+        >>> from nopad import Ragged
         >>> weights = {"weight_ih_l0": np.ones((1, 1)), "weight_hh_l0": np.ones((1, 1))}
         >>> running_sum = FrozenRNN("rnn_relu", weights)
         >>> y, h = running_sum(Ragged.from_lengths(np.ones((3, 1)), [2, 0, 1]))
