@@ -37,6 +37,7 @@ class Result:
 def draw(results, title, path):
     from matplotlib.figure import Figure
 
+    results = [result for result in results if not result.peer.startswith("nopad")] or results
     recurrent = [result for result in results if result.name.startswith(("lstm", "gru"))]
     others = [result for result in results if result not in recurrent]
     half = len(recurrent) // 2 + len(recurrent) % 2
@@ -48,8 +49,9 @@ def draw(results, title, path):
         ratios = [result.ratio for result in panel]
         colours = ["#2a6f97" if ratio >= 1 else "#c8553d" for ratio in ratios]
         names = [result.name for result in panel]
-        bars = axes.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours)
-        axes.bar_label(bars, [f"{ratio:.3g}x" for ratio in ratios], padding=3, fontsize=8)
+        axes.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours)
+        for line, ratio in enumerate(ratios):
+            axes.text(max(1, ratio), line, f" {ratio:.2f}x", va="center", fontsize=8)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set(xscale="log", xlim=(0.4, 2.5 * max(1, *ratios)), ylim=(height - 0.4, -0.6))
         ticks = [tick for tick in (0.5, 1, 2, 5, 10, 20, 50, 100) if tick < 2.5 * max(1, *ratios)]

@@ -29,8 +29,10 @@ _LINE_BYTES = 64
 _SPANS: tuple[int, ...] = (
     (0, 4, 4, 2, 2, 2, 2) if target.VECTOR_REGISTERS == 32 else (0, 4, 2, 2, 1, 1, 1)
 )
-if target.VECTOR_REGISTERS == 16 and target.VECTOR_BITS == 128:
-    _SPANS = (0, 4, 2, 1, 1, 1)  # with no fused multiply-add, the products need registers too
+# SSE has no fused multiply-add, so its products need registers too, and more so if unrolled.
+_IS_SSE = target.VECTOR_REGISTERS == 16 and target.VECTOR_BITS == 128
+if _IS_SSE:
+    _SPANS = (0, 4, 2, 1, 1, 1)
 TILE_ROWS = len(_SPANS) - 1
 
 
@@ -115,7 +117,7 @@ def _tile(height: int, span: int) -> Callable[..., None]:
         # A core that is shared with another thread is short of issue slots: this loop saves a
         # sixth of them, with its unrolling and by leaving prefetching to the hardware.
         unrolled = 0
-        if height >= 3 and span == _SPANS[height]:
+        if height >= 3 and span == _SPANS[height] and not _IS_SSE:
             unrolled = where(ahead == 0, count & -4, 0)
             with loop(unrolled >> 2) as four:
                 for i in range(4):

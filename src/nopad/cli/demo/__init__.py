@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a folder with train.txt and test.txt, plain or gzipped, each line a word and its "
         "phonemes (default: the CMU dictionary, with one word in 20 held out)",
     )
-    parser.add_argument("--epochs", type=_positive, default=2, metavar="N", help="default: 2")
+    parser.add_argument("--epochs", type=_positive, default=1, metavar="N", help="default: 1")
     parser.add_argument(
         "--compare", action="store_true", help="also time the same model on torch's own layers"
     )
