@@ -3,7 +3,6 @@
 python examples/sparse_crf.py TRAIN TEST [--compare]
 """
 
-import argparse
 import sys
 import tempfile
 import time
@@ -11,12 +10,11 @@ import warnings
 
 import numpy as np
 import torch
+from command import read_command_line
 from corpus import (
-    CorpusError,
     Sentence,
     Vocabulary,
     marks_entities,
-    read_corpus,
     score,
     shape,
     summary,
@@ -25,7 +23,6 @@ from tqdm import trange
 
 import nopad
 from nopad import Ragged, nn
-from nopad.extras import require
 
 LEARNING_RATE, BATCH = 0.1, 32
 
@@ -97,20 +94,9 @@ def run_crfsuite(train: list[Sentence], test: list[Sentence]) -> list[list[str]]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("train", help="a CoNLL-U file, or columns from word to tag; may be gzipped")
-    parser.add_argument("test", help="a file of the same kind")
-    parser.add_argument("--epochs", type=int, default=5)
-    parser.add_argument("--compare", action="store_true", help="also train python-crfsuite")
-    args = parser.parse_args()
-    if args.epochs < 1:
-        parser.error(f"--epochs must be at least 1, but is {args.epochs}")
-    try:
-        if args.compare:
-            require("pycrfsuite", extra="bench", purpose="--compare")
-        train, test = read_corpus(args.train), read_corpus(args.test)
-    except (CorpusError, ModuleNotFoundError) as error:
-        parser.exit(1, f"{error}\n")
+    args, train, test = read_command_line(
+        __doc__, "a file of the same kind", "python-crfsuite", "pycrfsuite"
+    )
 
     print(f"Training on {summary(train)}", file=sys.stderr)
     warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")  # torch's

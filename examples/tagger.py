@@ -4,7 +4,6 @@ python examples/tagger.py TRAIN TEST [--compare]
 torchrun --nproc-per-node 2 examples/tagger.py TRAIN TEST
 """
 
-import argparse
 import os
 import sys
 import time
@@ -12,12 +11,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from command import read_command_line
 from corpus import (
-    CorpusError,
     Sentence,
     Vocabulary,
     marks_entities,
-    read_corpus,
     score,
     shape,
     summary,
@@ -28,7 +26,6 @@ from tqdm import tqdm
 
 import nopad
 from nopad import Ragged, nn
-from nopad.extras import require
 
 WIDTH, HIDDEN, DROPOUT, LEARNING_RATE, BATCH = 32, 128, 0.3, 3e-3, 32
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # from torchrun
@@ -123,20 +120,12 @@ def fit(name: str, kind: Any, train: list[Sentence], test: list[Sentence], epoch
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("train", help="a CoNLL-U file, or columns from word to tag; may be gzipped")
-    parser.add_argument("test", help="a file of the same kind, scored after each epoch")
-    parser.add_argument("--epochs", type=int, default=5)
-    parser.add_argument("--compare", action="store_true", help="also train torch + pytorch-crf")
-    args = parser.parse_args()
-    if args.epochs < 1:
-        parser.error(f"--epochs must be at least 1, but is {args.epochs}")
-    try:
-        if args.compare:
-            require("torchcrf", extra="bench", purpose="--compare")
-        train, test = read_corpus(args.train), read_corpus(args.test)
-    except (CorpusError, ModuleNotFoundError) as error:
-        parser.exit(1, f"{error}\n")
+    args, train, test = read_command_line(
+        __doc__,
+        "a file of the same kind, scored after each epoch",
+        "torch + pytorch-crf",
+        "torchcrf",
+    )
 
     if RANK == 0:
         print(f"Training on {summary(train)}", file=sys.stderr)

@@ -1,0 +1,27 @@
+"""The command line that both taggers have."""
+
+import argparse
+
+from corpus import CorpusError, Sentence, read_corpus
+
+from nopad.extras import require
+
+
+def read_command_line(
+    description: str, test_help: str, peer: str, peer_package: str
+) -> tuple[argparse.Namespace, list[Sentence], list[Sentence]]:
+    """Return the arguments, and the training and test sentences. Exit if any is wrong."""
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser.add_argument("train", help="a CoNLL-U file, or columns from word to tag; may be gzipped")
+    parser.add_argument("test", help=test_help)
+    parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--compare", action="store_true", help=f"also train {peer}")
+    args = parser.parse_args()
+    if args.epochs < 1:
+        parser.error(f"--epochs must be at least 1, but is {args.epochs}")
+    try:
+        if args.compare:
+            require(peer_package, extra="bench", purpose="--compare")
+        return args, read_corpus(args.train), read_corpus(args.test)
+    except (CorpusError, ModuleNotFoundError) as error:
+        parser.exit(1, f"{error}\n")
