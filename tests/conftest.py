@@ -10,7 +10,7 @@ import torch
 from hypothesis import settings
 
 import nopad
-from nopad.cpu import call
+from nopad.cpu.runtime import call
 from nopad.gpu import routing
 
 if not torch.cuda.is_available():

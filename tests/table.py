@@ -42,8 +42,10 @@ class Operator:
 
 
 def operators():
-    families = sorted(path.parent.name for path in Path(__file__).parent.glob("*/entries.py"))
-    return [row for family in families for row in import_module(f"tests.{family}.entries").ENTRIES]
+    families = sorted(path.parent.name for path in Path(__file__).parent.glob("ops/*/entries.py"))
+    return [
+        row for family in families for row in import_module(f"tests.ops.{family}.entries").ENTRIES
+    ]
 
 
 def map_arrays(function, tree):

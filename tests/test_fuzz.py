@@ -15,7 +15,8 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import nopad
-from nopad.cpu import call, target
+from nopad.cpu.compiler import target
+from nopad.cpu.runtime import call
 from tests.fuzz.damage import COMPARABLE, DAMAGES, JUNK, other_offsets, replace_one
 from tests.fuzz.rows import ROWS
 from tests.table import arrays_of, as_torch, assert_close, gradients

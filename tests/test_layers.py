@@ -8,7 +8,15 @@ from pathlib import Path
 import nopad
 
 LEVEL = {"tensors": 0, "cpu": 1, "gpu": 1, "ops": 2, "nn": 3, "data": 3, "io": 3, "compat": 4}
-LEVEL |= {"extras": -1, "warning": -1, "decoding": 3.5, "export": 1, "cli": 5}
+LEVEL |= {
+    "extras": -1,
+    "moved": -1,
+    "warning": -1,
+    "ngram": 1.5,
+    "decoding": 3.5,
+    "torch_bridge": 1,
+    "cli": 5,
+}
 ROOT = Path(nopad.__file__).parent
 
 
@@ -76,7 +84,7 @@ def test_one_module_has_the_private_names_of_torch():
 def test_one_module_has_the_private_names_of_numba():
     private = re.compile(r"^\s*(from|import) numba\.(?!extending\b)", re.MULTILINE)
     assert [name for name, text in SOURCES.items() if private.search(text)] == [
-        "cpu.numba_internals"
+        "cpu.compiler.numba_internals"
     ]
 
 

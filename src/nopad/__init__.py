@@ -3,12 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from nopad.cpu.threads import get_num_threads, set_num_threads
+import nopad.moved  # noqa: F401
+from nopad.cpu.runtime.threads import get_num_threads, set_num_threads
 from nopad.tensors.ragged import Ragged
 
 if TYPE_CHECKING:
     from nopad.ops.attention.api import attention as attention
     from nopad.ops.bag.api import embedding_bag as embedding_bag
+    from nopad.ops.beam.api import CTCStream as CTCStream, ctc_beam_search as ctc_beam_search
     from nopad.ops.conv.api import sequence_conv as sequence_conv
     from nopad.ops.crf.api import (
         crf_constraints as crf_constraints,
@@ -19,13 +21,11 @@ if TYPE_CHECKING:
     )
     from nopad.ops.ctc.api import (
         ctc_align as ctc_align,
-        ctc_beam_search as ctc_beam_search,
         ctc_greedy_decode as ctc_greedy_decode,
         ctc_loss as ctc_loss,
-        edit_distance as edit_distance,
     )
-    from nopad.ops.ctc.search import CTCStream as CTCStream
     from nopad.ops.dot.api import dot as dot, to_format as to_format
+    from nopad.ops.edit.api import edit_distance as edit_distance
     from nopad.ops.rnn.frozen import FrozenRNN as FrozenRNN
     from nopad.ops.sequence.api import (
         broadcast_tensors as broadcast_tensors,
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
         to_steps as to_steps,
     )
     from nopad.ops.take.api import take as take
-    from nopad.tensors.row_sparse import RowSparse as RowSparse
+    from nopad.tensors.sparse.row_sparse import RowSparse as RowSparse
 
 __version__ = "0.1.0"
 
@@ -57,15 +57,10 @@ _LAZY_NAMES = {
         "crf_marginals",
         "crf_nbest",
     ],
-    "nopad.ops.ctc.api": [
-        "ctc_align",
-        "ctc_beam_search",
-        "ctc_greedy_decode",
-        "ctc_loss",
-        "edit_distance",
-    ],
+    "nopad.ops.ctc.api": ["ctc_align", "ctc_greedy_decode", "ctc_loss"],
+    "nopad.ops.edit.api": ["edit_distance"],
     "nopad.ops.dot.api": ["dot", "to_format"],
-    "nopad.ops.ctc.search": ["CTCStream"],
+    "nopad.ops.beam.api": ["CTCStream", "ctc_beam_search"],
     "nopad.ops.rnn.frozen": ["FrozenRNN"],
     "nopad.ops.sequence.api": [
         "broadcast_tensors",
@@ -81,7 +76,7 @@ _LAZY_NAMES = {
         "to_steps",
     ],
     "nopad.ops.take.api": ["take"],
-    "nopad.tensors.row_sparse": ["RowSparse"],
+    "nopad.tensors.sparse.row_sparse": ["RowSparse"],
 }
 _SUBPACKAGES = ["compat", "data", "decoding", "io", "nn"]
 _MODULE_OF = {name: module for module, names in _LAZY_NAMES.items() for name in names}

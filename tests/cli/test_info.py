@@ -5,7 +5,7 @@ import torch
 
 import nopad
 from nopad.cli import check, main, samples
-from nopad.cpu import target
+from nopad.cpu.compiler import target
 from nopad.gpu import routing
 from tests.gpu.interpreter import faster_interpreter  # noqa: F401
 

@@ -1,7 +1,7 @@
 import pytest
 
 from nopad.cli import main
-from nopad.cpu import target
+from nopad.cpu.compiler import target
 
 x86_only = pytest.mark.skipif(not target.IS_X86, reason="the processors named here are x86")
 
@@ -37,9 +37,9 @@ for precision in ("full", "bfloat16", "int8"):
         module.freeze(precision=precision).step(np.ones((2, 8), "float32"))
 stream = nopad.CTCStream()
 stream.feed(np.random.default_rng(0).random((3000, 5), "float32"))
-lm = nopad.decoding.NgramModel.load("tests/decoding/ngram/trie.bin")
+lm = nopad.decoding.NgramModel.load("tests/ngram/samples/trie.bin")
 build = nopad.compat.pyctcdecode.build_ctcdecoder
-decoder = build(["", " ", "A"], "tests/decoding/ngram/small.arpa")
+decoder = build(["", " ", "A"], "tests/ngram/samples/small.arpa")
 decoder.decode_beams(np.zeros((9, 3), "float16"), hotwords=["A"])
 nopad.decoding.CTCDecoder(["", " ", "A"], lm=lm, lexicon=["A"]).stream().feed(np.zeros((9, 3)))
 print("unwarmed:", sorted(map(str, set(cross.versions_in_use()) - warmed)))

@@ -1,6 +1,6 @@
 """Write small Paddle programs, which is how a test gets one that Paddle would not have saved."""
 
-from nopad.io import program
+from nopad.io.paddle import program
 
 _FIELDS = {bool: "bool", int: "int", float: "float", str: "text"}
 

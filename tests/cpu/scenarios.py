@@ -13,12 +13,12 @@ import numpy as np
 
 import nopad
 from nopad import Ragged
-from nopad.cpu import pool
-from nopad.cpu.atomics import fetch_add, read
-from nopad.cpu.call import entry
-from nopad.cpu.jit import inline, serial
-from nopad.cpu.numba_internals import compiler_lock
-from nopad.cpu.scheduler import run, task_count, team_for
+from nopad.cpu.compiler.jit import inline, serial
+from nopad.cpu.compiler.numba_internals import compiler_lock
+from nopad.cpu.runtime import pool
+from nopad.cpu.runtime.atomics import fetch_add, read
+from nopad.cpu.runtime.call import entry
+from nopad.cpu.runtime.scheduler import run, task_count, team_for
 
 _RNG = np.random.default_rng(0)
 _WEIGHTS = {f"weight_{side}_l0": _RNG.normal(0, 0.1, (128, 32)) for side in ("ih", "hh")}

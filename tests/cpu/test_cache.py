@@ -4,15 +4,16 @@ from pathlib import Path
 
 import pytest
 
-from nopad.cpu import cache, gemm, tracing, vecmath
-from nopad.cpu.digest import digest
+from nopad.cpu import gemm, vecmath
+from nopad.cpu.compiler import cache, tracing
+from nopad.cpu.compiler.digest import digest
 from nopad.ops.rnn.cpu import cells, layer
 from nopad.tensors import limits
 
 KERNEL = """
 import logging, pathlib, sys
 import numpy as np
-from nopad.cpu.jit import serial
+from nopad.cpu.compiler.jit import serial
 from nopad.cpu.simd import load, sum_lanes
 
 @serial

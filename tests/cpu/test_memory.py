@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from nopad.cpu import memory
+from nopad.cpu.runtime import memory
 
 
 def test_a_block_is_reused_only_after_its_last_view_is_gone():

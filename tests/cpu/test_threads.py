@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import nopad
-from nopad.cpu import call
-from nopad.cpu.call import allocate, entry
-from nopad.cpu.jit import inline
-from nopad.cpu.scheduler import poll, run, sequence_span, span, task_count, team_for
+from nopad.cpu.compiler.jit import inline
+from nopad.cpu.runtime import call
+from nopad.cpu.runtime.call import allocate, entry
+from nopad.cpu.runtime.scheduler import poll, run, sequence_span, span, task_count, team_for
 
 
 @inline
@@ -111,7 +111,7 @@ def test_without_torch_it_follows_omp_then_the_affinity(asked, expected, run_pyt
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch has another OpenMP")
 def test_torchs_threads_are_borrowed(run_python):
-    code = "import torch; from nopad.cpu.threads import *; print(openmp_for(1) is not None)"
+    code = "import torch; from nopad.cpu.runtime.threads import *; print(openmp_for(1) is not None)"
     assert run_python("-c", code) == "True\n"
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nopad.cpu import target
+from nopad.cpu.compiler import target
 
 pytestmark = pytest.mark.skipif(not target.IS_X86, reason="the processors named here are x86")
 
@@ -11,7 +11,7 @@ PROCESSORS = {
     256: ("haswell", "+avx,+avx2,+fma"),
     512: ("skylake-avx512", "+avx,+avx2,+fma,+avx512f,+avx512vl,+avx512dq,+avx512bw"),
 }
-CHOSEN = ["tests/cpu/test_simd.py", "tests/rnn/test_engine.py::test_a_wide_lstm_in_float32"]
+CHOSEN = ["tests/cpu/test_simd.py", "tests/ops/rnn/test_engine.py::test_a_wide_lstm_in_float32"]
 
 
 def _variables(bits):

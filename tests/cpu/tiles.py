@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from nopad.cpu import linker
-from nopad.cpu.boundary import kind_of
+from nopad.cpu.compiler import linker
+from nopad.cpu.compiler.boundary import kind_of
 from nopad.cpu.gemm import Rows, leading, multiply
 
 _TIGHT_LOOP = r"(?ms)^(\.LBB\w+):((?:(?!^\.LBB).)*?)(?:j\w+|b\.\w+)\s+\1$"

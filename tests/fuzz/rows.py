@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 
 import nopad
 from nopad import FrozenRNN, Ragged
-from tests.attention import entries as attention_entries, reference as attention
-from tests.conv import entries as conv_entries, reference as conv
-from tests.crf import entries as crf_entries, reference as crf
-from tests.ctc import entries as ctc_entries, reference as ctc
-from tests.rnn.cases import Case, random_case
-from tests.sequence import entries as sequence_entries, reference as sequence
+from tests.ops.attention import entries as attention_entries, reference as attention
+from tests.ops.conv import entries as conv_entries, reference as conv
+from tests.ops.crf import entries as crf_entries, reference as crf
+from tests.ops.ctc import entries as ctc_entries, reference as ctc
+from tests.ops.rnn.cases import Case, random_case
+from tests.ops.sequence import entries as sequence_entries, reference as sequence
+from tests.ops.take import reference as take
 from tests.table import Operator, operators
-from tests.take import reference as take
 
 # Each side of one, two and four vectors.
 WIDTHS = st.sampled_from([1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33])

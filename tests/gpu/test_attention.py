@@ -8,8 +8,8 @@ import torch
 import nopad
 from nopad import Ragged
 from nopad.ops.attention import gpu
-from tests.attention import reference
-from tests.attention.entries import sample
+from tests.ops.attention import reference
+from tests.ops.attention.entries import sample
 from tests.table import as_torch, assert_close, gradients
 
 varlen = pytest.importorskip("torch.nn.attention.varlen")

@@ -10,7 +10,7 @@ import torch
 import nopad
 from nopad import Ragged, crf_decode, crf_loss, crf_marginals, crf_nbest
 from nopad.tensors import torch_internals
-from tests.crf.entries import sample_loss, sample_scores
+from tests.ops.crf.entries import sample_loss, sample_scores
 from tests.table import as_torch, assert_close, assert_same_bits, gradients
 
 pytest.importorskip("triton")

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import nopad
 from nopad import Ragged
 from nopad.tensors import torch_internals
-from tests.ctc.entries import labelled, random_labels, random_logits
+from tests.ops.ctc.entries import labelled, random_labels, random_logits
 from tests.table import as_torch, assert_close, assert_same_bits
 
 pytest.importorskip("triton")

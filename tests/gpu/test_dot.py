@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import nopad
-from tests.dot.operands import FORMATS, as_tensor, dense, draw, from_tensor, mask, untidy_csr
+from tests.ops.dot.operands import FORMATS, as_tensor, dense, draw, from_tensor, mask, untidy_csr
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 

@@ -14,7 +14,7 @@ from nopad.cli import main
 from nopad.compat import mxnet, paddle
 from nopad.ops.rnn.api import recur
 from nopad.ops.rnn.gpu import cudnn
-from tests.rnn.cases import Case
+from tests.ops.rnn.cases import Case
 from tests.table import arrays_of, as_torch, assert_close, assert_same_bits, gradients, map_arrays
 
 pytestmark = pytest.mark.filterwarnings(

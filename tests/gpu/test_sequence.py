@@ -9,7 +9,7 @@ import torch
 import nopad
 from nopad import Ragged
 from nopad.ops.sequence.cpu.pool import MODES
-from tests.sequence.entries import ragged
+from tests.ops.sequence.entries import ragged
 from tests.table import arrays_of, as_torch, assert_close, assert_same_bits, gradients
 
 KERNELS = {mode: partial(nopad.sequence_pool, mode=mode, pad_value=0.1) for mode in MODES}

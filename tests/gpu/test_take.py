@@ -7,7 +7,7 @@ import torch
 import nopad
 from nopad.nn import Embedding
 from nopad.ops.rows.gpu import operators as back_end
-from tests.take.test_embedding import OPTIONS
+from tests.ops.take.test_embedding import OPTIONS
 
 
 def twins(device, **options):

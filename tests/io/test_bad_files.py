@@ -7,7 +7,8 @@ from functools import reduce
 import numpy as np
 import pytest
 
-from nopad.io import FormatError, containers, load
+from nopad.io import FormatError, load
+from nopad.io.converted import containers
 from tests.io.samples import (
     FILES,
     FLUID_NAMES,

@@ -9,7 +9,8 @@ import safetensors.numpy
 
 from nopad import Ragged
 from nopad.cli import main
-from nopad.io import FormatError, containers, load
+from nopad.io import FormatError, load
+from nopad.io.converted import containers
 from tests.io.samples import FILES, FLUID_NAMES, contents, mx_dense, mx_file, mx_sparse, recorded
 
 SOURCE = FILES / "ndarray_dict.params"

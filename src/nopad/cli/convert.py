@@ -31,8 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from nopad.io import FormatError, containers, load, program
-    from nopad.io.paddle_model import find_combined, find_program
+    from nopad.io import FormatError, load
+    from nopad.io.converted import containers
+    from nopad.io.paddle import program
+    from nopad.io.paddle.model import find_combined, find_program
 
     if args.output is None and not args.list:
         raise ValueError("give an output file, before any --names, or pass --list.")
@@ -61,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _describe(name: str, value: Any) -> list[str]:
-    from nopad.io.converted import kind_of
+    from nopad.io.converted.manifest import kind_of
 
     kind = kind_of(value)
     array = value.values if kind == "ragged" else value
@@ -73,7 +75,7 @@ def _describe(name: str, value: Any) -> list[str]:
 
 
 def _print_onnx_layers(arrays: dict[str, Any]) -> None:
-    from nopad.io.onnx_arrays import OnnxArrays
+    from nopad.io.onnx.arrays import OnnxArrays
 
     if isinstance(arrays, OnnxArrays) and arrays.graph is not None:
         from nopad.io.recurrent.onnx_layers import outline
@@ -86,7 +88,8 @@ def _print_program(path: Path, params_filename: str | None) -> None:
     import numpy as np
 
     from nopad.compat.paddle import load_inference_model
-    from nopad.io import FormatError, program
+    from nopad.io import FormatError
+    from nopad.io.paddle import program
 
     try:
         saved = program.read(path)

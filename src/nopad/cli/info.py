@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from nopad.cpu import target
+    from nopad.cpu.compiler import target
 
     gpu = _describe_gpu()  # first, since it loads torch, which sets the thread count
     facts = {
@@ -51,7 +51,7 @@ def _version(package: str) -> str:
 
 
 def _describe_cache() -> str:
-    from nopad.cpu import cache
+    from nopad.cpu.compiler import cache
 
     sizes = [status.st_size for status in cache.contents().values()]
     access = "" if cache.is_writable() else ", not writable"

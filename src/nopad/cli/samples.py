@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import nopad
-from nopad.decoding import CTCDecoder, NgramModel, error_rate, kenlm_checks, kenlm_words
+from nopad.decoding import CTCDecoder, NgramModel, error_rate
+from nopad.ngram import kenlm_checks, kenlm_words
 from nopad.ops.rnn.api import recur
 from nopad.ops.rnn.frozen import PRECISIONS
 from nopad.ops.rnn.options import parse_options
 from nopad.ops.rnn.shapes import Network
 from nopad.ops.sequence.cpu.pool import MODES
 from nopad.tensors.arrays import Array, HostArray, is_torch, namespace, to_torch
-from nopad.tensors.csr import Csr
 from nopad.tensors.ragged import Ragged
-from nopad.tensors.sparse import is_sparse, to_scipy
+from nopad.tensors.sparse.csr import Csr
+from nopad.tensors.sparse.formats import is_sparse, to_scipy
 
 DTYPES = ("float32", "float64")
 _LENGTHS = (5, 0, 8, 1, 3)
@@ -62,7 +63,7 @@ class Inputs:
         csr = Csr(indptr, columns.astype(index_dtype), self.floats(len(rows)), (_WIDTH, _WIDTH))
         if self._device is None:
             return to_scipy(csr)
-        from nopad.tensors.sparse_torch import to_tensor
+        from nopad.tensors.sparse.tensors import to_tensor
 
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")

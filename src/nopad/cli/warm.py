@@ -15,9 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from nopad.cli import samples
-    from nopad.cpu import cache, cross
-    from nopad.cpu.jit import count_loaded
-    from nopad.cpu.pool import the_pool
+    from nopad.cpu.compiler import cache, cross
+    from nopad.cpu.compiler.jit import count_loaded
+    from nopad.cpu.runtime.pool import the_pool
 
     baselines = [] if args.cpu is None else cross.baselines_of(args.cpu)
     if not cache.is_writable():

@@ -12,9 +12,20 @@ import numba
 import numpy as np
 from numba import types
 
-from nopad.cpu import instructions, target
-from nopad.cpu.jit import routine
-from nopad.cpu.numba_internals import ir_type
+from nopad.cpu import instructions
+from nopad.cpu.compiler import target
+from nopad.cpu.compiler.jit import routine
+from nopad.cpu.compiler.numba_internals import ir_type
+from nopad.cpu.compiler.tracing import (
+    Buffer,
+    Value,
+    Variable,
+    VectorType,
+    builder,
+    coerce,
+    loop,
+    traced,
+)
 from nopad.cpu.simd import (
     Vector,
     any_lane,
@@ -31,7 +42,6 @@ from nopad.cpu.simd import (
     to_bits,
     where,
 )
-from nopad.cpu.tracing import Buffer, Value, Variable, VectorType, builder, coerce, loop, traced
 from nopad.tensors.arrays import HostArray
 
 _QUIET_NAN = 0x7FC0

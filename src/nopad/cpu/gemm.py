@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu import target
+from nopad.cpu.compiler import target
+from nopad.cpu.compiler.jit import inline, routine
+from nopad.cpu.compiler.tracing import Value, Variable, VectorType, coerce, loop, traced, when
 from nopad.cpu.formats import format_of, trailer_of
-from nopad.cpu.jit import inline, routine
 from nopad.cpu.simd import lanes, load, minimum, prefetch, store, where
-from nopad.cpu.tracing import Value, Variable, VectorType, coerce, loop, traced, when
 from nopad.tensors.arrays import HostArray
 
 PANEL_VECTORS = 2

@@ -5,10 +5,10 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from nopad.cpu import target
-from nopad.cpu.numba_internals import alloca
+from nopad.cpu.compiler import target
+from nopad.cpu.compiler.numba_internals import alloca
+from nopad.cpu.compiler.tracing import Value, VectorType, builder, call_llvm, coerce, traced
 from nopad.cpu.simd import shuffle
-from nopad.cpu.tracing import Value, VectorType, builder, call_llvm, coerce, traced
 
 # Both round to nearest and trap nothing. The second takes denormal numbers for zeros.
 EXACT_MODE, FLUSHING_MODE = (0x1F80, 0x9FC0) if target.IS_X86 else (0, 1 << 24)

@@ -16,9 +16,9 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba import types
 
-from nopad.cpu import target
-from nopad.cpu.numba_internals import ir_type
-from nopad.cpu.tracing import (
+from nopad.cpu.compiler import target
+from nopad.cpu.compiler.numba_internals import ir_type
+from nopad.cpu.compiler.tracing import (
     Buffer,
     Value,
     Variable,

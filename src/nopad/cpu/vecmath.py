@@ -8,8 +8,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from nopad.cpu.compiler.tracing import Value, traced
 from nopad.cpu.simd import Vector, copysign, fma, from_bits, maximum, minimum, to_bits, where
-from nopad.cpu.tracing import Value, traced
 
 
 class _Format(NamedTuple):

@@ -2,8 +2,8 @@
 
 from nopad.decoding.decoder import CTCDecoder, DecoderStream
 from nopad.decoding.error_rates import error_rate
-from nopad.decoding.ngram_model import NgramModel
 from nopad.decoding.results import AlignedText, Transcript, Word
+from nopad.ngram.model import NgramModel
 
 __all__ = [
     "AlignedText",

@@ -8,18 +8,18 @@ from typing import Any
 from nopad.decoding.alignment import align_texts
 from nopad.decoding.hotwords import Phrases, as_number, build_hotwords, find_unspelt, weigh_phrases
 from nopad.decoding.lexicon import build_lexicon, check_model_fits, model_of
-from nopad.decoding.ngram_model import NgramModel
 from nopad.decoding.results import AlignedText, Transcript, to_transcript
 from nopad.decoding.text_files import entries_of
 from nopad.decoding.vocabulary import Labels, Vocabulary, read_labels, vocabulary_of
+from nopad.ngram.model import NgramModel
+from nopad.ops.beam.api import as_widths
+from nopad.ops.beam.cpu.beam import search_batch
+from nopad.ops.beam.cpu.slots import Pruning
+from nopad.ops.beam.cpu.steps import Search
+from nopad.ops.beam.cpu.stream import Stream
+from nopad.ops.beam.cpu.trie import OUTSIDE
+from nopad.ops.beam.cpu.words import NO_HOTWORDS, NO_MODEL, USUAL_LETTERS, Scorer, Weights
 from nopad.ops.ctc.checks import warn_of_probabilities
-from nopad.ops.ctc.cpu.beam import search_batch
-from nopad.ops.ctc.cpu.slots import Pruning
-from nopad.ops.ctc.cpu.steps import Search
-from nopad.ops.ctc.cpu.stream import Stream
-from nopad.ops.ctc.cpu.trie import OUTSIDE
-from nopad.ops.ctc.cpu.words import NO_HOTWORDS, NO_MODEL, USUAL_LETTERS, Scorer, Weights
-from nopad.ops.ctc.search import as_widths
 from nopad.tensors.arrays import Array
 from nopad.tensors.checks import check_pickle_version
 from nopad.tensors.ragged import Ragged, check_ragged, shape_of

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nopad.ops.ctc.cpu.edits import count_edits
+from nopad.ops.edit.cpu.edits import count_edits
 from nopad.tensors.arrays import HostArray
 
 

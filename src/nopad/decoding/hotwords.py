@@ -10,9 +10,9 @@ import numpy as np
 
 from nopad.decoding.text_files import entries_of
 from nopad.decoding.vocabulary import Vocabulary
-from nopad.io.source import FormatError
-from nopad.ops.ctc.cpu.trie import OUTSIDE, ROOT, build_trie
-from nopad.ops.ctc.cpu.words import NO_HOTWORDS, Hotwords
+from nopad.ops.beam.cpu.trie import OUTSIDE, ROOT, build_trie
+from nopad.ops.beam.cpu.words import NO_HOTWORDS, Hotwords
+from nopad.tensors.errors import FormatError
 
 Phrases = Iterable[str] | Mapping[str, float] | os.PathLike[str] | None
 

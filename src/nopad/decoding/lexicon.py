@@ -4,12 +4,12 @@ from collections.abc import Collection
 
 import numpy as np
 
-from nopad.cpu.jit import serial
-from nopad.decoding.ngram_model import NgramModel
+from nopad.cpu.compiler.jit import serial
 from nopad.decoding.vocabulary import Vocabulary
-from nopad.ops.ctc.cpu.ngrams import Ngrams, score_word
-from nopad.ops.ctc.cpu.trie import OUTSIDE, build_trie
-from nopad.ops.ctc.cpu.words import BEGINS_A_WORD, IS_A_WORD, NONE, Lexicon, Model
+from nopad.ngram.model import NgramModel
+from nopad.ngram.tables import Ngrams, score_word
+from nopad.ops.beam.cpu.trie import OUTSIDE, build_trie
+from nopad.ops.beam.cpu.words import BEGINS_A_WORD, IS_A_WORD, NONE, Lexicon, Model
 from nopad.tensors.arrays import HostArray
 
 _MARKS = {"<s>", "</s>", "<unk>"}

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from nopad.decoding.vocabulary import Vocabulary
-from nopad.ops.ctc.cpu.beam import Result
-from nopad.ops.ctc.cpu.slots import LABEL, MASS_OF_ONE
+from nopad.ops.beam.cpu.beam import Result
+from nopad.ops.beam.cpu.slots import LABEL, MASS_OF_ONE
 from nopad.tensors.arrays import HostArray
 
 

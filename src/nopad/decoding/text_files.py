@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from nopad.io.source import FormatError
+from nopad.tensors.errors import FormatError
 
 FilePath = str | os.PathLike[str]
 

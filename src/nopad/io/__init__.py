@@ -2,6 +2,6 @@
 
 from nopad.io.formats import load
 from nopad.io.recurrent import frozen_rnn, rnn_state_dict
-from nopad.io.source import FormatError
+from nopad.tensors.errors import FormatError
 
 __all__ = ["FormatError", "frozen_rnn", "load", "rnn_state_dict"]

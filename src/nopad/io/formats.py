@@ -7,8 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from nopad.io import containers, fluid, mxnet, onnx_file, paddle_model, pdparams
-from nopad.io.source import FormatError, blaming, opened
+from nopad.io.converted import containers
+from nopad.io.mxnet import params as mxnet
+from nopad.io.onnx import file as onnx_file
+from nopad.io.paddle import fluid, model as paddle_model, pdparams
+from nopad.io.source import opened
+from nopad.tensors.errors import FormatError, blaming
 
 
 def load(path: str | os.PathLike[str], *, names: Iterable[str] | None = None) -> dict[str, Any]:

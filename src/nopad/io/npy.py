@@ -2,8 +2,9 @@
 
 import re
 
-from nopad.io.source import FormatError, Source
+from nopad.io.source import Source
 from nopad.tensors.arrays import HostArray
+from nopad.tensors.errors import FormatError
 
 _MAGIC = b"\x93NUMPY\x01\x00"
 _HEADER = re.compile(

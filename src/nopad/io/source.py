@@ -12,14 +12,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from nopad.tensors.arrays import HostArray
+from nopad.tensors.errors import FormatError
 
 MAX_RANK = 32
-
-
-class FormatError(ValueError):
-    """A file is damaged, or holds something that is not read. The message gives file and cause."""
-
-    __module__ = "nopad.io"
 
 
 class Source:
@@ -70,15 +65,6 @@ class Source:
 def opened(path: Path) -> Iterator[Source]:
     with path.open("rb") as file:
         yield Source(file, os.fstat(file.fileno()).st_size)
-
-
-@contextmanager
-def blaming(path: Path) -> Iterator[None]:
-    """Put the file's name before the cause of any refusal, which readers then need not know."""
-    try:
-        yield
-    except FormatError as error:
-        raise FormatError(f"cannot load {path}: {error}") from None
 
 
 def byte_size(dtype: DTypeLike, shape: Sequence[int], what: str) -> int:

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from nopad.io.source import FormatError, byte_size
+from nopad.io.source import byte_size
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.checks import check_shape, first_outside
+from nopad.tensors.errors import FormatError
 from nopad.tensors.offsets import check_lod, check_offsets
 from nopad.tensors.ragged import Ragged
-from nopad.tensors.row_sparse import RowSparse
+from nopad.tensors.sparse.row_sparse import RowSparse
 
 
 def csr(

@@ -27,11 +27,11 @@ def offer_rule(operator: Any, typed: Callable[..., Any], *, tracing: bool) -> No
         return pkgutil.resolve_name(operator.onnx)(graph, *typed(args))
 
     if tracing:
-        from nopad.export.tracing import register
+        from nopad.torch_bridge.export.tracing import register
 
         register(operator.name, operator.kinds, rule)
     else:
-        from nopad.export.dynamo import translation
+        from nopad.torch_bridge.export.dynamo import translation
 
         target = getattr(torch.ops.nopad, operator.name).default
         torch_internals.add_onnx_translation(target, translation(rule))

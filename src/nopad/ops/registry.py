@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nopad.cpu.target import VECTOR_BITS
+from nopad.cpu.compiler.target import VECTOR_BITS
 from nopad.gpu.routing import on_gpu
 from nopad.ops import UNREGISTERED, portable
 from nopad.ops.exporting import offer_rule
@@ -47,7 +47,7 @@ _HAS_TRITON = find_spec("triton") is not None
 
 def _name_build() -> str:
     root, digest = Path(__file__).parents[1], hashlib.sha256()
-    for path in sorted([*root.glob("cpu/*.py"), *root.glob("ops/**/*.py")]):
+    for path in sorted([*root.glob("cpu/**/*.py"), *root.glob("ops/**/*.py")]):
         digest.update(path.read_bytes())
     return f"{digest.hexdigest()[:12]}/{VECTOR_BITS}"
 

@@ -8,7 +8,7 @@ from nopad.ops.dot.api import to_format
 from nopad.ops.take.api import take as take_entries
 from nopad.tensors.arrays import Array, is_torch, to_host
 from nopad.tensors.checks import as_array, check_shape
-from nopad.tensors.sparse import is_sparse
+from nopad.tensors.sparse.formats import is_sparse
 
 
 def take(

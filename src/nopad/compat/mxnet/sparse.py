@@ -9,8 +9,8 @@ from nopad.compat.arguments import check_flags, truncated
 from nopad.ops.dot.api import dot as multiply, to_format
 from nopad.tensors.arrays import Array, is_torch, like, to_host, wants_gradient
 from nopad.tensors.checks import as_array, check_choice, check_shape, first_outside
-from nopad.tensors.row_sparse import RowSparse
-from nopad.tensors.sparse import is_sparse, unpack
+from nopad.tensors.sparse.formats import is_sparse, unpack
+from nopad.tensors.sparse.row_sparse import RowSparse
 
 _FORMATS = {"default": "dense", "csr": "csr", "row_sparse": "row_sparse"}
 

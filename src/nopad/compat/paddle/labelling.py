@@ -13,6 +13,7 @@ from nopad.compat.arguments import unpadded, without_column
 from nopad.compat.paddle.parameters import as_parameter
 from nopad.ops.crf import api as crf
 from nopad.ops.ctc import api as ctc
+from nopad.ops.edit import api as edit
 from nopad.tensors import offsets
 from nopad.tensors.arrays import Array, HostArray, astype, dtype_name, like, to_host, wants_gradient
 from nopad.tensors.checks import as_array, as_int, as_integers, check_shape
@@ -134,7 +135,7 @@ def edit_distance(
     if ignored_tokens is not None:
         ignored = to_host(as_integers(op, "ignored_tokens", ignored_tokens))
         pair = [kept_tokens(x, ~np.isin(to_host(x.values), ignored)) for x in pair]
-    edits = ctc.edit_distance(*pair)
+    edits = edit.edit_distance(*pair)
     distances = to_host(edits) / (to_host(pair[1].lengths).clip(1, None) if normalized else 1)
     return like(distances.astype(np.float32)[:, None], edits), like(np.array([len(edits)]), edits)
 

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from nopad.io.source import FormatError
+from nopad.tensors.errors import FormatError
 
 
 class Alphabet:

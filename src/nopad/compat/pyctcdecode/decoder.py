@@ -16,14 +16,14 @@ from nopad.decoding.results import words_in
 from nopad.decoding.text_files import FilePath, entries_of, read_text
 from nopad.decoding.vocabulary import Vocabulary
 from nopad.extras import require
-from nopad.io.source import FormatError
+from nopad.ops.beam.cpu.beam import Result, search_batch
+from nopad.ops.beam.cpu.slots import LABEL, Pruning
+from nopad.ops.beam.cpu.steps import Search
+from nopad.ops.beam.cpu.words import NO_HOTWORDS, NO_TEXT, Hotwords
 from nopad.ops.ctc.checks import are_probabilities
-from nopad.ops.ctc.cpu.beam import Result, search_batch
-from nopad.ops.ctc.cpu.slots import LABEL, Pruning
-from nopad.ops.ctc.cpu.steps import Search
-from nopad.ops.ctc.cpu.words import NO_HOTWORDS, NO_TEXT, Hotwords
 from nopad.tensors.arrays import Array, HostArray
 from nopad.tensors.checks import as_int
+from nopad.tensors.errors import FormatError
 from nopad.tensors.ragged import Ragged, shape_of
 from nopad.tensors.uncompiled import uncompiled
 from nopad.warning import warn_caller

@@ -9,7 +9,7 @@ import numpy as np
 
 from nopad.extras import require
 from nopad.io.formats import load
-from nopad.io.onnx_arrays import OnnxArrays
+from nopad.io.onnx.arrays import OnnxArrays
 from nopad.io.recurrent import choice, fluid_layers, gates as gate_orders, leftovers
 from nopad.io.recurrent.layer import Layer, Weights, dense
 from nopad.tensors.arrays import to_torch

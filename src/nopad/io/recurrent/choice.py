@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nopad.io.onnx_arrays import OnnxArrays
+from nopad.io.onnx.arrays import OnnxArrays
 from nopad.io.recurrent import by_name, mxnet_graph, paddle_graph
 from nopad.io.recurrent.layer import Layer, shape_of, trim
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from nopad.io.program import Operation
+from nopad.io.paddle.program import Operation
 from nopad.io.recurrent.layer import Weights
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.checks import check_shape

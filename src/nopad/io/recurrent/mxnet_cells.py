@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from nopad.io.symbol import Node
+from nopad.io.mxnet.symbol import Node
 
 
 class Step(NamedTuple):

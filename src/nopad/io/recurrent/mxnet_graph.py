@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nopad.io import symbol
+from nopad.io.mxnet import symbol
+from nopad.io.mxnet.symbol import Node
 from nopad.io.recurrent import by_name, flat, mxnet_cells
 from nopad.io.recurrent.layer import Layer, torch_name, trim
-from nopad.io.source import FormatError, blaming
-from nopad.io.symbol import Node
+from nopad.tensors.errors import FormatError, blaming
 
 _GATES = {"lstm": "ifgo", "gru": "rzn", "rnn_tanh": "h", "rnn_relu": "h"}
 _TRUE = ("True", "true", "1")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nopad.io.onnx_graph import Graph
-from nopad.io.onnx_values import Values
+from nopad.io.onnx.graph import Graph
+from nopad.io.onnx.values import Values
 from nopad.io.recurrent import onnx_nodes, onnx_stacks
 from nopad.io.recurrent.layer import Layer, Weights, torch_name
 from nopad.io.recurrent.onnx_nodes import Node

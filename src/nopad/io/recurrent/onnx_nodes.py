@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from nopad.io import onnx_tensors
-from nopad.io.onnx_graph import STANDARD, unused_name
-from nopad.io.onnx_values import MOVES, NotConstant, Values
+from nopad.io.onnx import tensors as onnx_tensors
+from nopad.io.onnx.graph import STANDARD, unused_name
+from nopad.io.onnx.values import MOVES, NotConstant, Values
 from nopad.io.recurrent import onnx_options
 from nopad.io.recurrent.layer import Weights
 from nopad.io.recurrent.onnx_options import Unsupported

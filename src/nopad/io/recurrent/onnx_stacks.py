@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nopad.io.onnx_values import MOVES, NotConstant, Values
+from nopad.io.onnx.values import MOVES, NotConstant, Values
 from nopad.io.recurrent.onnx_nodes import Node
 
 _JOINS = MOVES | {"Concat"}

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nopad.io import dataflow, paddle_model, program
-from nopad.io.program import Operation
+from nopad.io.paddle import dataflow, model as paddle_model, program
+from nopad.io.paddle.program import Operation
 from nopad.io.recurrent import by_name, fluid_layers
 from nopad.io.recurrent.layer import Layer, torch_name
-from nopad.io.source import FormatError, blaming
+from nopad.tensors.errors import FormatError, blaming
 
 # The slots of which an operator reads only the shape or the offsets.
 _SHAPE_SLOTS = {

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from nopad.export.graph import Graph, Value
-from nopad.export.padding import Padding
+from nopad.torch_bridge.export.graph import Graph, Value
+from nopad.torch_bridge.export.padding import Padding
 
 
 def attention(

@@ -32,7 +32,7 @@ def _save(inputs: Any, output: Any) -> tuple[Any, ...]:
 
 
 def _differentiate(saved: Any, needs: Any, upstream: Any) -> list[Any]:
-    from nopad.tensors.sparse_torch import row_sparse_tensor
+    from nopad.tensors.sparse.tensors import row_sparse_tensor
 
     held, table, size, ids, offsets, weights, winners, *options = saved
     _mode, padding, sparse_grad, _average = options

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from nopad.export.graph import Graph, Value
-from nopad.export.padding import Padding
 from nopad.ops.rows.onnx import take
+from nopad.torch_bridge.export.graph import Graph, Value
+from nopad.torch_bridge.export.padding import Padding
 
 
 def pool(

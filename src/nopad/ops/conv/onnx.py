@@ -1,7 +1,7 @@
 """The convolution in ONNX: one `Conv`, on a padded batch."""
 
-from nopad.export.graph import Graph, Value
-from nopad.export.padding import Padding, lengths_of
+from nopad.torch_bridge.export.graph import Graph, Value
+from nopad.torch_bridge.export.padding import Padding, lengths_of
 
 
 def convolve(

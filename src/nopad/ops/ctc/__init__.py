@@ -1,1 +1,1 @@
-"""Connectionist temporal classification: loss, decoding, alignment and edit distance."""
+"""Connectionist temporal classification: loss, greedy decoding and alignment."""

@@ -1,13 +1,9 @@
-"""The CTC loss, decoding, forced alignment and edit distance."""
+"""The CTC loss, greedy decoding and forced alignment."""
 
 from nopad.ops.ctc.alignment import Alignment
 from nopad.ops.ctc.checks import as_scores, as_tokens, check_paired, warn_of_probabilities
-from nopad.ops.ctc.cpu import distance, viterbi
-from nopad.ops.ctc.cpu.beam import search_batch
-from nopad.ops.ctc.cpu.slots import Pruning
-from nopad.ops.ctc.cpu.steps import Search
+from nopad.ops.ctc.cpu import viterbi
 from nopad.ops.ctc.definitions import GREEDY_DECODE, LOSS
-from nopad.ops.ctc.search import Hypothesis, as_widths, device_of, to_hypotheses
 from nopad.tensors.arrays import (
     Array,
     ArrayT,
@@ -91,66 +87,6 @@ def ctc_greedy_decode(logits: Ragged[ArrayT], *, blank: int = 0) -> Ragged[Array
     scores, blank = as_scores(op, logits.values, blank)
     labels, offsets = GREEDY_DECODE(scores, logits, blank)
     return trusted(labels, [*logits.lod[:-1], like(offsets, logits.offsets)])
-
-
-@uncompiled
-def edit_distance(hypotheses: Ragged[ArrayT], references: Ragged) -> ArrayT:
-    """The fewest insertions, deletions and substitutions that turn each sequence into its partner.
-
-    Args:
-        hypotheses: N sequences of any integers.
-        references: N more.
-
-    Returns:
-        `(N,)` int64 distances. Their sum over the number of reference tokens is the error rate.
-
-    Example:
-        >>> edit_distance(Ragged.from_list([[1, 2, 3], []]), Ragged.from_list([[1, 3], [7, 7]]))
-        array([1, 2])
-    """
-    op = "edit_distance"
-    ours, theirs = as_tokens(op, "hypotheses", hypotheses), as_tokens(op, "references", references)
-    check_paired(op, hypotheses=hypotheses, references=references)
-    shape = shape_of(op, "hypotheses.offsets", hypotheses)
-    reference_shape = shape_of(op, "references.offsets", references)
-    distances = distance.levenshtein(to_host(ours), shape, to_host(theirs), reference_shape)
-    return like(distances, common_kind(ours, theirs))
-
-
-@uncompiled
-def ctc_beam_search(
-    logits: Ragged, *, beam: int = 16, n_best: int = 1, blank: int = 0
-) -> list[list[Hypothesis]]:
-    """Search for the most probable label sequences, summing over the paths that spell each.
-
-    Args:
-        logits: `(T, C)` floats: T frames in N sequences, with a score for each of C classes.
-            Each frame goes through a log-softmax, which leaves log-probabilities as they are.
-        beam: How many prefixes survive each frame. Nothing else is pruned.
-        n_best: How many hypotheses to return, `beam` at most.
-        blank: The class that spells nothing.
-
-    Returns:
-        For each sequence, its hypotheses, best first: `.labels`, `.score` and `.frames`. Those of
-        probability 0 are left out. A sequence that holds NaN gets one, with no labels and a NaN
-        score.
-
-    Example:
-        >>> import numpy as np
-        >>> logits = Ragged.from_list([np.log([[0.6, 0.4], [0.6, 0.4]])])
-        >>> for found in ctc_beam_search(logits, n_best=2)[0]:
-        ...     print(found.labels, np.exp(found.score).round(2))
-        [1] 0.64
-        [] 0.36
-    """
-    op = "ctc_beam_search"
-    check_ragged(op, "logits", logits)
-    scores, blank = as_scores(op, logits.values, blank)
-    beam, n_best = as_widths(op, beam, n_best)
-    shape, device = shape_of(op, "logits.offsets", logits), device_of(scores)
-    warn_of_probabilities(op, scores := to_host(scores))
-    found = search_batch(scores, shape, Search(blank, Pruning(beam)), n_best)
-    return [to_hypotheses(results, device) for results in found]
 
 
 @uncompiled

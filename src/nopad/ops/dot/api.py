@@ -8,8 +8,8 @@ from nopad.ops.dot.storage import Block
 from nopad.ops.rows.api import look_up
 from nopad.tensors.arrays import Array, astype, dtype_name, is_torch
 from nopad.tensors.checks import WORKING_DTYPES, as_floats, check_choice, in_dtype_of
-from nopad.tensors.csr import Csr
-from nopad.tensors.sparse import is_sparse, pack, unpack
+from nopad.tensors.sparse.csr import Csr
+from nopad.tensors.sparse.formats import is_sparse, pack, unpack
 from nopad.tensors.uncompiled import uncompiled
 
 _FORMATS = ("dense", "csr", "row_sparse")

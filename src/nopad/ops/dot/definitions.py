@@ -10,7 +10,7 @@ import numpy as np
 from nopad.ops.dot.cpu import operators as cpu
 from nopad.ops.operator import Gradient, Operator
 from nopad.tensors.arrays import HostArray, to_host, to_torch
-from nopad.tensors.csr import Csr, checked_pattern
+from nopad.tensors.sparse.csr import Csr, checked_pattern
 
 
 def multiply(csr: Csr, dense: Any, on_right: bool) -> Any:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from nopad.tensors.arrays import like, to_host
-from nopad.tensors.csr import checked_pattern
+from nopad.tensors.sparse.csr import checked_pattern
 
 
 def multiply(

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from nopad.cpu import memory
+from nopad.cpu.runtime import memory
 from nopad.ops.dot import definitions
 from nopad.ops.dot.cpu import operators as cpu
 from nopad.ops.dot.storage import Block, drop_empty_rows, keep_rows
 from nopad.ops.rows.api import pick
 from nopad.tensors.arrays import Array, HostArray, is_torch, is_traced
-from nopad.tensors.csr import Csr, index_dtype
-from nopad.tensors.row_sparse import locate
+from nopad.tensors.sparse.csr import Csr, index_dtype
+from nopad.tensors.sparse.row_sparse import locate
 
 
 def multiply(left: Block, right: Block, out_format: str) -> Block:

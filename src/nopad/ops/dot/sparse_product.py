@@ -12,8 +12,8 @@ from nopad.ops.dot.cpu import operators as cpu
 from nopad.ops.dot.definitions import multiply
 from nopad.ops.rows.api import by_row, pick, take_rows
 from nopad.tensors.arrays import HostArray, to_host, to_torch
-from nopad.tensors.csr import Csr, checked_csr
-from nopad.tensors.sparse_torch import values_at
+from nopad.tensors.sparse.csr import Csr, checked_csr
+from nopad.tensors.sparse.tensors import values_at
 
 
 def multiply_sparse(left: Csr, right: Csr) -> Csr:

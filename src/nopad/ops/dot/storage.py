@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu import memory
+from nopad.cpu.runtime import memory
 from nopad.gpu.routing import on_gpu
 from nopad.ops.rows.api import by_row, pick, take_rows
 from nopad.ops.rows.cpu.indices import renumber
-from nopad.tensors import offsets, row_sparse
+from nopad.tensors import offsets
 from nopad.tensors.arrays import Array, HostArray, is_torch, like, to_host
-from nopad.tensors.csr import Csr, index_dtype
-from nopad.tensors.row_sparse import RowSparse
+from nopad.tensors.sparse import row_sparse
+from nopad.tensors.sparse.csr import Csr, index_dtype
+from nopad.tensors.sparse.row_sparse import RowSparse
 
 _TABLE_SLOTS_PER_ENTRY = 16  # a longer look-up table costs more than searching does
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from nopad.export.graph import Graph, Value
-from nopad.export.padding import Padding
 from nopad.ops.rnn.options import Options
 from nopad.ops.rnn.shapes import Network
+from nopad.torch_bridge.export.graph import Graph, Value
+from nopad.torch_bridge.export.padding import Padding
 
 _Weights = dict[str, Value]  # those of one direction, by role
 

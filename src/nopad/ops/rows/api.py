@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from nopad.cpu import memory
+from nopad.cpu.runtime import memory
 from nopad.ops.rows.cpu.gather import gather_along
 from nopad.ops.rows.cpu.indices import group
 from nopad.ops.rows.definitions import TAKE
@@ -16,7 +16,7 @@ from nopad.tensors.arrays import (
     to_torch,
     wants_gradient,
 )
-from nopad.tensors.csr import Csr, entry_lines
+from nopad.tensors.sparse.csr import Csr, entry_lines
 from nopad.tensors.uncompiled import uncompiled
 
 

@@ -16,7 +16,7 @@ def _fake_sparse_gradient(upstream: Any, indices: Any, shape: Any, *_: Any) -> t
 
 
 def _differentiate(saved: Any, _: Any, upstream: Any) -> list[Any]:
-    from nopad.tensors.sparse_torch import row_sparse_tensor
+    from nopad.tensors.sparse.tensors import row_sparse_tensor
 
     held, shape, indices, axis, mode, sparse_grad, *options = saved
     torch, dtype = namespace(upstream), upstream.dtype

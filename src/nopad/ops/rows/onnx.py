@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from nopad.export.graph import Graph, Value
 from nopad.ops.rows.cpu.indices import ID_MODES
+from nopad.torch_bridge.export.graph import Graph, Value
 
 
 def take(g: Graph, a: Value, indices: Value, axis: int, mode: str, *_: Any) -> Value:

@@ -13,9 +13,9 @@ from nopad.tensors.checks import (
     check_shape,
     on_one_device,
 )
-from nopad.tensors.csr import Csr
 from nopad.tensors.ragged import Ragged
-from nopad.tensors.sparse import is_sparse, pack, unpack
+from nopad.tensors.sparse.csr import Csr
+from nopad.tensors.sparse.formats import is_sparse, pack, unpack
 from nopad.tensors.uncompiled import uncompiled
 
 _MODES = ("raise", "clip", "wrap")

@@ -8,7 +8,7 @@ import numpy as np
 
 from nopad.compat.paddle.activations import activation_named
 from nopad.compat.paddle.inference.rules import Value, plain, under
-from nopad.io.fluid import DTYPES
+from nopad.io.paddle.fluid import DTYPES
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.checks import check_shape
 

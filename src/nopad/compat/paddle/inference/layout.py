@@ -7,7 +7,7 @@ import numpy as np
 
 from nopad.compat.paddle.inference.arithmetic import DType, as_matrix
 from nopad.compat.paddle.inference.rules import Value, plain, under
-from nopad.io.fluid import DTYPES
+from nopad.io.paddle.fluid import DTYPES
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.checks import first_outside
 from nopad.tensors.ragged import Ragged

@@ -10,9 +10,8 @@ import numpy as np
 import nopad
 from nopad.compat.paddle.inference import plan
 from nopad.compat.paddle.inference.rules import Value, plain, under
-from nopad.io import paddle_model, program
-from nopad.io.program import Variable
-from nopad.io.source import FormatError, blaming
+from nopad.io.paddle import model as paddle_model, program
+from nopad.io.paddle.program import Variable
 from nopad.tensors.arrays import astype, dtype_name, to_host
 from nopad.tensors.checks import (
     WORKING_DTYPES,
@@ -21,6 +20,7 @@ from nopad.tensors.checks import (
     check_pickle_version,
     check_shape,
 )
+from nopad.tensors.errors import FormatError, blaming
 from nopad.tensors.ragged import Ragged
 from nopad.tensors.uncompiled import uncompiled
 

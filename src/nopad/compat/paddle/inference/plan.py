@@ -8,10 +8,10 @@ import numpy as np
 from nopad.compat.paddle.inference import recurrence
 from nopad.compat.paddle.inference.rules import bind, objections
 from nopad.compat.paddle.inference.table import ONLY_IN_PADDLE_1, RULES
-from nopad.io.dataflow import single_assignment, values_in, variable_of
-from nopad.io.program import Operation, Program
+from nopad.io.paddle.dataflow import single_assignment, values_in, variable_of
+from nopad.io.paddle.program import Operation, Program
 from nopad.io.recurrent.fluid_layers import MODES
-from nopad.io.source import FormatError
+from nopad.tensors.errors import FormatError
 
 FAULTS = (ArithmeticError, IndexError, TypeError, ValueError)
 

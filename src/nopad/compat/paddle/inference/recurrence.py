@@ -12,8 +12,8 @@ import numpy as np
 import nopad
 from nopad.compat.paddle.inference.arithmetic import as_matrix
 from nopad.compat.paddle.inference.rules import Rule, plain
-from nopad.io.dataflow import affine_ending_in, makers, values_in
-from nopad.io.program import Operation
+from nopad.io.paddle.dataflow import affine_ending_in, makers, values_in
+from nopad.io.paddle.program import Operation
 from nopad.io.recurrent import fluid_layers
 from nopad.tensors.checks import check_shape
 from nopad.tensors.ragged import Ragged, check_ragged

@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-from nopad.io.dataflow import values_in
-from nopad.io.program import Operation
+from nopad.io.paddle.dataflow import values_in
+from nopad.io.paddle.program import Operation
 from nopad.tensors.arrays import Array
 from nopad.tensors.ragged import Ragged
 

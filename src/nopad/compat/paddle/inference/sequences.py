@@ -8,7 +8,7 @@ import numpy as np
 from nopad.compat.paddle import chunks, labelling, lod, lookup, regrouping, sequence, units, windows
 from nopad.compat.paddle.inference.arithmetic import DType, as_matrix
 from nopad.compat.paddle.inference.rules import Value, plain
-from nopad.io.fluid import DTYPES
+from nopad.io.paddle.fluid import DTYPES
 from nopad.tensors.arrays import Array, astype, dtype_name
 from nopad.tensors.ragged import Ragged
 

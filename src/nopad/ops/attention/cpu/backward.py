@@ -4,10 +4,10 @@ One task owns a sequence's key head, with all the query heads that share it. So 
 one writer, and one order of summing.
 """
 
-from nopad.cpu.call import Call, entry, flush_denormals
-from nopad.cpu.jit import inline, subroutine
+from nopad.cpu.compiler.jit import inline, subroutine
 from nopad.cpu.packing import clear
-from nopad.cpu.scheduler import Task, poll, run, task_count
+from nopad.cpu.runtime.call import Call, entry, flush_denormals
+from nopad.cpu.runtime.scheduler import Task, poll, run, task_count
 from nopad.cpu.simd import fma, lanes, load, prefetch, splat, store, sum_lanes
 from nopad.cpu.vecmath import exp_nonpositive
 from nopad.ops.attention.cpu.blocks import (

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from nopad.cpu import target
-from nopad.cpu.call import Call, allocate
-from nopad.cpu.jit import inline, routine
+from nopad.cpu.compiler import target
+from nopad.cpu.compiler.jit import inline, routine
+from nopad.cpu.compiler.tracing import VectorType, coerce, traced
 from nopad.cpu.packing import transpose_square
-from nopad.cpu.scheduler import Task, Team, span, team_for
+from nopad.cpu.runtime.call import Call, allocate
+from nopad.cpu.runtime.scheduler import Task, Team, span, team_for
 from nopad.cpu.simd import iota, lanes, load, prefetch, splat, store, where
-from nopad.cpu.tracing import VectorType, coerce, traced
 from nopad.ops.attention.cpu.product import product
 from nopad.ops.attention.dropout import draw, stream_of
 from nopad.tensors.arrays import HostArray

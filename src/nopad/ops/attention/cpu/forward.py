@@ -2,9 +2,9 @@
 
 import math
 
-from nopad.cpu.call import Call, entry, flush_denormals
-from nopad.cpu.jit import inline
-from nopad.cpu.scheduler import Task, poll, run, task_count
+from nopad.cpu.compiler.jit import inline
+from nopad.cpu.runtime.call import Call, entry, flush_denormals
+from nopad.cpu.runtime.scheduler import Task, poll, run, task_count
 from nopad.cpu.simd import lanes, load, maximum, prefetch, splat, store, where
 from nopad.cpu.vecmath import exp_nonpositive
 from nopad.ops.attention.cpu.blocks import (

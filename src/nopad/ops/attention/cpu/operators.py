@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nopad.cpu import memory
+from nopad.cpu.runtime import memory
 from nopad.ops.attention.checks import check_same_sequences
 from nopad.ops.attention.cpu.backward import differentiate
 from nopad.ops.attention.cpu.blocks import Problem

@@ -6,10 +6,10 @@ often one vector wide, and take less time than that plan.
 
 from typing import Any
 
-from nopad.cpu import target
-from nopad.cpu.jit import routine
+from nopad.cpu.compiler import target
+from nopad.cpu.compiler.jit import routine
+from nopad.cpu.compiler.tracing import Variable, loop, traced, when
 from nopad.cpu.simd import fma, lanes, load, splat, store
-from nopad.cpu.tracing import Variable, loop, traced, when
 from nopad.tensors.arrays import HostArray
 
 # The sums take 24 registers of 32, or 12 of 16.

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from nopad.cpu import memory
-from nopad.cpu.call import Call, allocate, entry
-from nopad.cpu.jit import inline
-from nopad.cpu.scheduler import Task, run, sequence_span, span, task_count, team_for
+from nopad.cpu.compiler.jit import inline
+from nopad.cpu.compiler.tracing import coerce, traced
+from nopad.cpu.runtime import memory
+from nopad.cpu.runtime.call import Call, allocate, entry
+from nopad.cpu.runtime.scheduler import Task, run, sequence_span, span, task_count, team_for
 from nopad.cpu.simd import fma, lanes, load, prefetch, splat, sum_lanes
-from nopad.cpu.tracing import coerce, traced
 from nopad.ops.bag.cpu.forward import team_for_rows
 from nopad.ops.bag.cpu.padding import real_terms
 from nopad.ops.rows.cpu.indices import NO_KEY, advance, all_below, renumber, resolve, start_cursors

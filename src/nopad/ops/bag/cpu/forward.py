@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from nopad.cpu import memory
-from nopad.cpu.call import Call, entry
-from nopad.cpu.jit import inline
-from nopad.cpu.scheduler import Task, Team, run, sequence_span, task_count, team_for
+from nopad.cpu.compiler.jit import inline
+from nopad.cpu.compiler.target import CACHE_LINE_BYTES
+from nopad.cpu.compiler.tracing import Value, Variable, coerce, loop, traced, when
+from nopad.cpu.runtime import memory
+from nopad.cpu.runtime.call import Call, entry
+from nopad.cpu.runtime.scheduler import Task, Team, run, sequence_span, task_count, team_for
 from nopad.cpu.simd import flat, lanes, load, minimum, prefetch, splat, store, where
-from nopad.cpu.target import CACHE_LINE_BYTES
-from nopad.cpu.tracing import Value, Variable, coerce, loop, traced, when
 from nopad.ops.bag.cpu.padding import real_terms
 from nopad.ops.rows.cpu.indices import NO_KEY, all_below, resolve
 from nopad.ops.rows.cpu.long_loops import fill, poll_at

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from nopad.cpu import memory
-from nopad.cpu.call import Call, entry
+from nopad.cpu.runtime import memory
+from nopad.cpu.runtime.call import Call, entry
 from nopad.ops.rows.cpu.long_loops import poll_at
 from nopad.ops.rows.cpu.row_sums import Terms
 from nopad.tensors.arrays import HostArray

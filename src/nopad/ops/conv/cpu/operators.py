@@ -4,7 +4,7 @@ from types import ModuleType
 
 import numpy as np
 
-from nopad.cpu import memory
+from nopad.cpu.runtime import memory
 from nopad.ops.conv.cpu import dense, depthwise, parameters
 from nopad.ops.conv.cpu.windows import Windows
 from nopad.ops.conv.geometry import Geometry, shape_after

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from nopad.cpu.call import Call, allocate, allocate_zeros, entry, flush_denormals
+from nopad.cpu.compiler.jit import inline
 from nopad.cpu.gemm import PANEL_VECTORS, Rows, leading, multiply, whole_panels
-from nopad.cpu.jit import inline
 from nopad.cpu.packing import clear, copy_padded, transpose_square
-from nopad.cpu.scheduler import Task, part_of, poll, run, span, task_count, team_for
+from nopad.cpu.runtime.call import Call, allocate, allocate_zeros, entry, flush_denormals
+from nopad.cpu.runtime.scheduler import Task, part_of, poll, run, span, task_count, team_for
 from nopad.cpu.simd import flat, lanes, load, splat, store
 from nopad.ops.conv.cpu.windows import NANOSECONDS_PER_MULTIPLY_ADD, Windows, locate, source_row
 from nopad.tensors.arrays import HostArray

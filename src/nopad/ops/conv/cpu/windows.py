@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nopad.cpu.call import Call, allocate
-from nopad.cpu.jit import inline
+from nopad.cpu.compiler.jit import inline
+from nopad.cpu.runtime.call import Call, allocate
 from nopad.tensors.arrays import HostArray
 
 NANOSECONDS_PER_MULTIPLY_ADD = 1 / 40

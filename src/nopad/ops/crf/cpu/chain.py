@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu import target
-from nopad.cpu.call import Call, allocate
-from nopad.cpu.jit import inline, routine
+from nopad.cpu.compiler import target
+from nopad.cpu.compiler.jit import inline, routine
+from nopad.cpu.compiler.tracing import Variable, loop, traced
 from nopad.cpu.packing import transpose_square
+from nopad.cpu.runtime.call import Call, allocate
 from nopad.cpu.simd import Vector, load, load_as, max_lanes, maximum, splat, store, where
-from nopad.cpu.tracing import Variable, loop, traced
 from nopad.cpu.vecmath import exp_nonpositive
 from nopad.tensors.arrays import HostArray
 

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu import memory
-from nopad.cpu.call import Call, allocate, allocate_zeros
+from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.gemm import PANEL_VECTORS, Rows, leading, multiply, whole_panels
-from nopad.cpu.jit import inline, routine
-from nopad.cpu.scheduler import Task, poll, run, span, team_for
+from nopad.cpu.runtime import memory
+from nopad.cpu.runtime.call import Call, allocate, allocate_zeros
+from nopad.cpu.runtime.scheduler import Task, poll, run, span, team_for
 from nopad.cpu.simd import flat, fma, load, store
 from nopad.ops.crf.cpu.chain import LANES, round_rows
 from nopad.ops.crf.cpu.flow import through_move

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.call import Call, allocate, allocate_zeros
-from nopad.cpu.jit import inline, routine
-from nopad.cpu.scheduler import poll
+from nopad.cpu.compiler.jit import inline, routine
+from nopad.cpu.compiler.tracing import traced
+from nopad.cpu.runtime.call import Call, allocate, allocate_zeros
+from nopad.cpu.runtime.scheduler import poll
 from nopad.cpu.simd import any_lane, load, maximum, splat, store, sum_lanes, where
-from nopad.cpu.tracing import traced
 from nopad.cpu.vecmath import exp_nonpositive, log
 from nopad.ops.crf.checks import check_paths_exist
 from nopad.ops.crf.cpu.chain import LANES, TINY, Batch, Chain, add_emissions, weigh

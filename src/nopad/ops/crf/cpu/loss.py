@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from nopad.cpu import memory
-from nopad.cpu.call import Call, allocate, allocate_zeros, entry, flush_denormals
-from nopad.cpu.jit import inline
-from nopad.cpu.scheduler import Task, run
+from nopad.cpu.compiler.jit import inline
+from nopad.cpu.compiler.tracing import traced
+from nopad.cpu.runtime import memory
+from nopad.cpu.runtime.call import Call, allocate, allocate_zeros, entry, flush_denormals
+from nopad.cpu.runtime.scheduler import Task, run
 from nopad.cpu.simd import load, store
-from nopad.cpu.tracing import traced
 from nopad.ops.crf.checks import check_same_lengths, check_tags
 from nopad.ops.crf.cpu.chain import LANES, Batch, make_chain, padded_width, round_rows, transposed
 from nopad.ops.crf.cpu.counts import Gradients, Moves, count_moves, empty_gradients, round_counts

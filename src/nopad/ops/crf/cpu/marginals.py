@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from nopad.cpu import memory
-from nopad.cpu.call import Call, allocate, allocate_zeros, entry, flush_denormals
-from nopad.cpu.jit import inline
-from nopad.cpu.scheduler import Task, run
+from nopad.cpu.compiler.jit import inline
+from nopad.cpu.runtime import memory
+from nopad.cpu.runtime.call import Call, allocate, allocate_zeros, entry, flush_denormals
+from nopad.cpu.runtime.scheduler import Task, run
 from nopad.cpu.simd import fma, load, load_as, splat, store, sum_lanes
 from nopad.ops.crf.cpu.chain import LANES, Batch, make_chain, round_rows, transposed
 from nopad.ops.crf.cpu.counts import Gradients, Moves, count_moves, empty_gradients, round_counts

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from nopad.cpu import memory
-from nopad.cpu.call import Call, allocate, entry, flush_denormals
-from nopad.cpu.jit import inline
-from nopad.cpu.scheduler import Task, run, sequence_span, task_count, team_for
+from nopad.cpu.compiler.jit import inline
+from nopad.cpu.runtime import memory
+from nopad.cpu.runtime.call import Call, allocate, entry, flush_denormals
+from nopad.cpu.runtime.scheduler import Task, run, sequence_span, task_count, team_for
 from nopad.ops.crf.cpu.chain import Batch, make_chain
 from nopad.ops.crf.cpu.lattice import any_forbidden, plan_lattice, run_checked, sum_paths
 from nopad.ops.crf.cpu.sweep import Sweep, group_of, plan_sweep, step_nanoseconds

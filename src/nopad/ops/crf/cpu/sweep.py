@@ -6,13 +6,13 @@ all. When one ends, the next takes its place. No sequence's bits depend on its c
 
 from typing import Any, NamedTuple
 
-from nopad.cpu.call import Call, allocate
+from nopad.cpu.compiler.jit import inline, routine
+from nopad.cpu.compiler.tracing import traced
 from nopad.cpu.gemm import Rows, leading, multiply, whole_panels
-from nopad.cpu.jit import inline, routine
 from nopad.cpu.packing import pack
-from nopad.cpu.scheduler import Task, poll, sequence_span, task_count, team_for
+from nopad.cpu.runtime.call import Call, allocate
+from nopad.cpu.runtime.scheduler import Task, poll, sequence_span, task_count, team_for
 from nopad.cpu.simd import flat
-from nopad.cpu.tracing import traced
 from nopad.ops.crf.cpu.chain import Chain
 from nopad.tensors.arrays import HostArray
 

@@ -7,11 +7,11 @@ just the one tag that needs it.
 import math
 from typing import Any, NamedTuple
 
-from nopad.cpu.call import Call, allocate
-from nopad.cpu.jit import inline, routine, subroutine
-from nopad.cpu.scheduler import Task, poll
+from nopad.cpu.compiler.jit import inline, routine, subroutine
+from nopad.cpu.compiler.tracing import Variable, loop, traced, when
+from nopad.cpu.runtime.call import Call, allocate
+from nopad.cpu.runtime.scheduler import Task, poll
 from nopad.cpu.simd import any_lane, first_lane, load, max_lanes, maximum, splat, store
-from nopad.cpu.tracing import Variable, loop, traced, when
 from nopad.ops.crf.cpu.chain import LANES, Batch, Chain, add_emissions, transposed
 from nopad.ops.crf.cpu.sweep import step_nanoseconds
 from nopad.tensors.arrays import HostArray

@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from nopad.cpu import memory
-from nopad.cpu.call import Call, allocate_zeros, entry, flush_denormals
-from nopad.cpu.jit import inline
-from nopad.cpu.scheduler import Task, run, span, task_count, team_for
+from nopad.cpu.compiler.jit import inline
+from nopad.cpu.runtime import memory
+from nopad.cpu.runtime.call import Call, allocate_zeros, entry, flush_denormals
+from nopad.cpu.runtime.scheduler import Task, run, span, task_count, team_for
 from nopad.cpu.simd import lanes, load, load_four, splat, store
 from nopad.cpu.vecmath import exp_nonpositive
 from nopad.ops.ctc.checks import check_labels
 from nopad.ops.ctc.cpu import lattice as lattices
 from nopad.ops.ctc.cpu.lattice import Batch
-from nopad.ops.ctc.cpu.softmax import SCALE, SHIFT
+from nopad.ops.rows.cpu.softmax import SCALE, SHIFT
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.shape import Shape
 

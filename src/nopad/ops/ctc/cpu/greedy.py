@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from nopad.cpu import memory
-from nopad.cpu.call import Call, entry
-from nopad.cpu.jit import inline
-from nopad.cpu.scheduler import Task, run, span, task_count, team_for
+from nopad.cpu.compiler.jit import inline
+from nopad.cpu.runtime import memory
+from nopad.cpu.runtime.call import Call, entry
+from nopad.cpu.runtime.scheduler import Task, run, span, task_count, team_for
 from nopad.cpu.simd import any_lane, first_lane, lanes, load
-from nopad.ops.ctc.cpu.softmax import largest
+from nopad.ops.rows.cpu.softmax import largest
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.shape import Shape
 

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.call import Call, allocate
-from nopad.cpu.jit import inline, routine
+from nopad.cpu.compiler.jit import inline, routine
+from nopad.cpu.runtime.call import Call, allocate
 from nopad.cpu.simd import lanes, load, store
+from nopad.ops.rows.cpu.softmax import MARGIN, padded
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.shape import Shape
-
-MARGIN = 8  # the most float64 lanes of any vector width
 
 
 class Batch(NamedTuple):
@@ -51,11 +50,6 @@ def has_bad_label(batch: Batch) -> bool:
     for at in range(len(labels)):
         found |= (labels[at] < 0) | (labels[at] >= classes) | (labels[at] == batch.blank)
     return found
-
-
-@inline
-def padded(size: int) -> int:
-    return size + MARGIN - 1 & -MARGIN
 
 
 @inline

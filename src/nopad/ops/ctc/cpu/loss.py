@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu import memory
-from nopad.cpu.call import Call, allocate, entry, flush_denormals
-from nopad.cpu.jit import inline
-from nopad.cpu.scheduler import Task, run, team_for
-from nopad.cpu.tracing import traced
+from nopad.cpu.compiler.jit import inline
+from nopad.cpu.compiler.tracing import traced
+from nopad.cpu.runtime import memory
+from nopad.cpu.runtime.call import Call, allocate, entry, flush_denormals
+from nopad.cpu.runtime.scheduler import Task, run, team_for
 from nopad.ops.ctc.checks import check_labels
 from nopad.ops.ctc.cpu import lattice as lattices, recursion
 from nopad.ops.ctc.cpu.gradient import fill
-from nopad.ops.ctc.cpu.lattice import MARGIN, Batch, padded
+from nopad.ops.ctc.cpu.lattice import Batch
 from nopad.ops.ctc.cpu.recursion import Segment, advance, retreat, start_in_blank, tabulate
-from nopad.ops.ctc.cpu.softmax import SCALE, SHIFT, fill_all_norms
 from nopad.ops.ctc.cpu.wide import Row
+from nopad.ops.rows.cpu.softmax import MARGIN, SCALE, SHIFT, fill_all_norms, padded
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.shape import Shape
 

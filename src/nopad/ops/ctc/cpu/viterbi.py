@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu import memory
-from nopad.cpu.call import Call, allocate, entry
-from nopad.cpu.jit import inline, subroutine
-from nopad.cpu.scheduler import Task, poll, run, team_for
+from nopad.cpu.compiler.jit import inline, subroutine
+from nopad.cpu.runtime import memory
+from nopad.cpu.runtime.call import Call, allocate, entry
+from nopad.cpu.runtime.scheduler import Task, poll, run, team_for
 from nopad.cpu.simd import gather, lanes, load, mask_bits, maximum, shift_in, splat, store, where
 from nopad.ops.ctc.checks import check_labels
 from nopad.ops.ctc.cpu import lattice as lattices
-from nopad.ops.ctc.cpu.lattice import MARGIN, Batch, Lattice, band, padded
-from nopad.ops.ctc.cpu.softmax import SCALE, SHIFT, fill_all_norms
+from nopad.ops.ctc.cpu.lattice import Batch, Lattice, band
+from nopad.ops.rows.cpu.softmax import MARGIN, SCALE, SHIFT, fill_all_norms, padded
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.shape import Shape
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from numba import types
 
+from nopad.cpu.compiler.tracing import VectorType, coerce, traced
 from nopad.cpu.simd import (
     Vector,
     fma,
@@ -26,7 +27,6 @@ from nopad.cpu.simd import (
     to_bits,
     where,
 )
-from nopad.cpu.tracing import VectorType, coerce, traced
 from nopad.cpu.vecmath import exp_parts
 
 Wide: TypeAlias = tuple[Vector, Vector]

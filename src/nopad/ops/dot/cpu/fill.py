@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from nopad.cpu import memory
+from nopad.cpu.runtime import memory
 from nopad.tensors import offsets
 from nopad.tensors.arrays import HostArray
-from nopad.tensors.csr import Csr, index_dtype
-from nopad.tensors.sparse import to_scipy
+from nopad.tensors.sparse.csr import Csr, index_dtype
+from nopad.tensors.sparse.formats import to_scipy
 
 _ENTRIES_AT_ONCE = 1 << 22
 

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from nopad.cpu import memory
-from nopad.cpu.call import Call, allocate, entry
-from nopad.cpu.jit import inline, routine
-from nopad.cpu.scheduler import Task, run, sequence_span, span, task_count, team_for
+from nopad.cpu.compiler.jit import inline, routine
+from nopad.cpu.compiler.tracing import traced
+from nopad.cpu.runtime import memory
+from nopad.cpu.runtime.call import Call, allocate, entry
+from nopad.cpu.runtime.scheduler import Task, run, sequence_span, span, task_count, team_for
 from nopad.cpu.simd import flat, fma, lanes, load, prefetch, splat, sum_lanes
-from nopad.cpu.tracing import traced
 from nopad.ops.dot.cpu.fill import check_product_fits
 from nopad.ops.dot.cpu.transpose import transpose
 from nopad.ops.rows.api import by_row
@@ -18,8 +18,8 @@ from nopad.ops.rows.cpu.indices import NO_KEY, advance, start_cursors
 from nopad.ops.rows.cpu.long_loops import poll_at
 from nopad.ops.rows.cpu.row_sums import Terms, sum_rows, write_sums
 from nopad.tensors.arrays import HostArray, to_host
-from nopad.tensors.csr import Csr
-from nopad.tensors.sparse import to_scipy
+from nopad.tensors.sparse.csr import Csr
+from nopad.tensors.sparse.formats import to_scipy
 
 _PANEL_BYTES = 256  # how much of each column of the dense operand one pass over the entries uses
 _BLOCK_COLUMNS = 512  # their sums wait in L2, then reach each row of the result as one long run

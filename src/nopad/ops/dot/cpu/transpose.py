@@ -1,8 +1,8 @@
 """Transposing a block of a matrix, a square of vectors at a time."""
 
-from nopad.cpu.jit import routine
+from nopad.cpu.compiler.jit import routine
 from nopad.cpu.packing import transpose_square
-from nopad.cpu.scheduler import Task
+from nopad.cpu.runtime.scheduler import Task
 from nopad.cpu.simd import lanes
 from nopad.ops.rows.cpu.long_loops import poll_at
 from nopad.tensors.arrays import HostArray

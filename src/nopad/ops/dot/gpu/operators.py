@@ -14,8 +14,8 @@ from torch import Tensor
 from nopad.gpu.launch import device_copy, launch
 from nopad.gpu.tiles import tile_for
 from nopad.ops.rows.gpu.operators import sum_rows
-from nopad.tensors.csr import Csr, checked_pattern
-from nopad.tensors.kept_patterns import on_device
+from nopad.tensors.sparse.csr import Csr, checked_pattern
+from nopad.tensors.sparse.kept_patterns import on_device
 
 
 def multiply(

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nopad.cpu.call import Call, allocate, allocate_zeros
-from nopad.cpu.crew import NO_PART, first_part, next_part
+from nopad.cpu.compiler.jit import call_routine, inline
 from nopad.cpu.gemm import Columns, Rows, multiply
-from nopad.cpu.jit import call_routine, inline
-from nopad.cpu.scheduler import Task, poll, run
+from nopad.cpu.runtime.call import Call, allocate, allocate_zeros
+from nopad.cpu.runtime.crew import NO_PART, first_part, next_part
+from nopad.cpu.runtime.scheduler import Task, poll, run
 from nopad.cpu.simd import flat
 from nopad.ops.rnn.cpu.forward import Batch, Engine
 from nopad.ops.rnn.cpu.layout import GRU_RESET_AFTER, LSTM_PROJECTED, Layout, Span, row_stride

@@ -7,8 +7,8 @@ previous step's, less what the products then add or, outside a GRU, overwrite.
 
 from typing import Any
 
+from nopad.cpu.compiler.tracing import Variable, when
 from nopad.cpu.simd import Vector, fma, lanes_below, load_two, where
-from nopad.cpu.tracing import Variable, when
 from nopad.ops.rnn.cpu.layout import GRU_RESET_AFTER, GRU_RESET_BEFORE, LSTM, LSTM_PROJECTED, PLAIN
 from nopad.ops.rnn.cpu.pointwise import Panel, activate, clip, stage, through, was_clipped
 

@@ -6,8 +6,8 @@ and the second stage. The stages turn a record's sums into its gates.
 
 from typing import Any
 
+from nopad.cpu.compiler.tracing import when
 from nopad.cpu.simd import Vector, fma, store, where
-from nopad.cpu.tracing import when
 from nopad.ops.rnn.cpu.layout import GRU_RESET_AFTER, GRU_RESET_BEFORE, LSTM, LSTM_PROJECTED, PLAIN
 from nopad.ops.rnn.cpu.pointwise import Panel, activate, activate_both, clip, stage
 

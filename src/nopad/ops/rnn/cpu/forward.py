@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nopad.cpu.call import Call, allocate, flush_denormals
-from nopad.cpu.crew import NO_PART, Crew, first_part, next_part
+from nopad.cpu.compiler.jit import call_routine, inline, routine, subroutine
 from nopad.cpu.formats import encoded, room_for
 from nopad.cpu.gemm import Columns, Rows, multiply
-from nopad.cpu.jit import call_routine, inline, routine, subroutine
 from nopad.cpu.packing import clear
-from nopad.cpu.scheduler import Task, part_of, poll, run
+from nopad.cpu.runtime.call import Call, allocate, flush_denormals
+from nopad.cpu.runtime.crew import NO_PART, Crew, first_part, next_part
+from nopad.cpu.runtime.scheduler import Task, part_of, poll, run
 from nopad.cpu.simd import flat, lanes, load, store
 from nopad.ops.rnn.cpu.layout import GRU_RESET_AFTER, GRU_RESET_BEFORE, Layout, Span, row_stride
 from nopad.ops.rnn.cpu.plan import Costs, Plan, make_plan

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from nopad.cpu import memory
-from nopad.cpu.call import Call, entry, flush_denormals
 from nopad.cpu.formats import FLOAT, Format
+from nopad.cpu.runtime import memory
+from nopad.cpu.runtime.call import Call, entry, flush_denormals
 from nopad.ops.rnn.cpu import cell_gradients, cells
 from nopad.ops.rnn.cpu.backward import gradient_records
 from nopad.ops.rnn.cpu.forward import Batch, Engine, run_forward

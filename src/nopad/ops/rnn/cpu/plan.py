@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.call import Call, allocate
-from nopad.cpu.crew import new_boards
+from nopad.cpu.compiler.jit import inline, routine, subroutine
 from nopad.cpu.formats import Format
 from nopad.cpu.gemm import panel_width
-from nopad.cpu.jit import inline, routine, subroutine
-from nopad.cpu.scheduler import Team, team_for
+from nopad.cpu.runtime.call import Call, allocate
+from nopad.cpu.runtime.crew import new_boards
+from nopad.cpu.runtime.scheduler import Team, team_for
 from nopad.ops.rnn.cpu.layout import Layout
 from nopad.tensors.arrays import HostArray
 

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nopad.cpu.call import Call, allocate, allocate_zeros
+from nopad.cpu.compiler.jit import inline
 from nopad.cpu.gemm import PANEL_VECTORS, Rows, leading, multiply, whole_panels
-from nopad.cpu.jit import inline
 from nopad.cpu.packing import clear, copy, pack, transpose_square
-from nopad.cpu.scheduler import Task, part_of, poll, run, span, task_count, team_for
+from nopad.cpu.runtime.call import Call, allocate, allocate_zeros
+from nopad.cpu.runtime.scheduler import Task, part_of, poll, run, span, task_count, team_for
 from nopad.cpu.simd import flat, lanes, load, prefetch, splat, store
 from nopad.ops.rnn.cpu.layout import Layout, row_stride
 from nopad.tensors.arrays import HostArray

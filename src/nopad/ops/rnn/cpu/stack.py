@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu import memory
-from nopad.cpu.call import Call, entry, run_entry
 from nopad.cpu.formats import Format
 from nopad.cpu.gemm import padded
+from nopad.cpu.runtime import memory
+from nopad.cpu.runtime.call import Call, entry, run_entry
 from nopad.ops.rnn.cpu.forward import Batch, Engine, run_forward
 from nopad.ops.rnn.cpu.layer import engine_of
 from nopad.ops.rnn.cpu.layout import Layout

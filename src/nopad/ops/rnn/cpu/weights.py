@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nopad.cpu.call import Call, allocate, allocate_zeros
+from nopad.cpu.compiler.jit import inline, routine
+from nopad.cpu.compiler.tracing import traced
 from nopad.cpu.gemm import PANEL_VECTORS, whole_panels
-from nopad.cpu.jit import inline, routine
 from nopad.cpu.packing import clear, copy, pack, pack_transposed
-from nopad.cpu.scheduler import Task, run, span, team_for
+from nopad.cpu.runtime.call import Call, allocate, allocate_zeros
+from nopad.cpu.runtime.scheduler import Task, run, span, team_for
 from nopad.cpu.simd import flat, lanes, load, store, where
-from nopad.cpu.tracing import traced
 from nopad.ops.rnn.cpu.layout import GRU_RESET_AFTER, GRU_RESET_BEFORE, Layout
 from nopad.ops.rnn.shapes import Network
 from nopad.tensors.arrays import HostArray

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from nopad.cpu import memory
-from nopad.cpu.call import Call, entry
-from nopad.cpu.jit import inline
-from nopad.cpu.scheduler import Task, run, span, task_count, team_for
+from nopad.cpu.compiler.jit import inline
+from nopad.cpu.compiler.target import CACHE_LINE_BYTES
+from nopad.cpu.runtime import memory
+from nopad.cpu.runtime.call import Call, entry
+from nopad.cpu.runtime.scheduler import Task, run, span, task_count, team_for
 from nopad.cpu.simd import gather, lanes, load, prefetch, store
-from nopad.cpu.target import CACHE_LINE_BYTES
 from nopad.ops.rows.cpu.indices import all_below, resolve
 from nopad.ops.rows.cpu.long_loops import poll_at
 from nopad.tensors.arrays import HostArray, to_host

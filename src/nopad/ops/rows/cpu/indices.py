@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from nopad.cpu import memory
-from nopad.cpu.call import Call, allocate, entry
-from nopad.cpu.jit import inline, routine
+from nopad.cpu.compiler.jit import inline, routine
+from nopad.cpu.runtime import memory
+from nopad.cpu.runtime.call import Call, allocate, entry
 from nopad.cpu.simd import any_lane, count_bits, lanes, load_as, lowest_bit
 from nopad.ops.rows.cpu.long_loops import fill, poll_at
 from nopad.tensors.arrays import HostArray

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from nopad.cpu.scheduler import poll
+from nopad.cpu.compiler.tracing import builder, loop, traced
+from nopad.cpu.runtime.scheduler import poll
 from nopad.cpu.simd import splat, store
-from nopad.cpu.tracing import builder, loop, traced
 
 _STEPS_PER_POLL = 1024  # two nested loops that both stop short of it take milliseconds
 

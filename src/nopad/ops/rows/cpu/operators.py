@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nopad.cpu import memory
-from nopad.cpu.call import Call, allocate, entry
-from nopad.cpu.jit import inline
-from nopad.cpu.scheduler import Task, run, span, task_count, team_for
+from nopad.cpu.compiler.jit import inline
+from nopad.cpu.runtime import memory
+from nopad.cpu.runtime.call import Call, allocate, entry
+from nopad.cpu.runtime.scheduler import Task, run, span, task_count, team_for
 from nopad.cpu.simd import lanes, load, store
 from nopad.ops.rows.cpu.gather import gather_along
 from nopad.ops.rows.cpu.indices import NO_KEY, all_below, group_into, renumber, resolve

@@ -10,14 +10,15 @@ from typing import Any
 
 from numba import types
 
-from nopad.cpu import memory, simd
-from nopad.cpu.call import Call, allocate, entry
-from nopad.cpu.jit import inline
+from nopad.cpu import simd
+from nopad.cpu.compiler.jit import inline
+from nopad.cpu.compiler.target import CACHE_LINE_BYTES
+from nopad.cpu.compiler.tracing import Value, Variable, coerce, loop, traced, when
 from nopad.cpu.packing import copy
-from nopad.cpu.scheduler import Task, Team, poll, run, sequence_span, task_count, team_for
+from nopad.cpu.runtime import memory
+from nopad.cpu.runtime.call import Call, allocate, entry
+from nopad.cpu.runtime.scheduler import Task, Team, poll, run, sequence_span, task_count, team_for
 from nopad.cpu.simd import lanes, load, load_as, minimum, splat, store, where
-from nopad.cpu.target import CACHE_LINE_BYTES
-from nopad.cpu.tracing import Value, Variable, coerce, loop, traced, when
 from nopad.ops.rows.cpu.long_loops import fill, poll_at
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.shape import Shape

@@ -8,10 +8,10 @@ import math
 
 import numpy as np
 
-from nopad.cpu import memory
-from nopad.cpu.call import Call, entry
-from nopad.cpu.jit import inline
-from nopad.cpu.scheduler import Task, Team, run, sequence_span, task_count, team_for
+from nopad.cpu.compiler.jit import inline
+from nopad.cpu.runtime import memory
+from nopad.cpu.runtime.call import Call, entry
+from nopad.cpu.runtime.scheduler import Task, Team, run, sequence_span, task_count, team_for
 from nopad.cpu.simd import Vector, convert, lanes, load, max_lanes, maximum, splat, store, sum_lanes
 from nopad.cpu.vecmath import exp_nonpositive
 from nopad.ops.rows.cpu.long_loops import poll_at

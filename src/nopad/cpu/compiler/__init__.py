@@ -1,0 +1,1 @@
+"""From kernel code to machine code, and its cache on disk."""

@@ -1,0 +1,107 @@
+"""The processor that kernels are compiled for. `instructions` has what is spelled for it alone."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from nopad.cpu.compiler.numba_internals import chosen_processor, host_features
+
+
+class Processor(NamedTuple):
+    """In LLVM's terms."""
+
+    name: str
+    features: str
+
+
+# The process's, which under emulation is not the machine's.
+TRIPLE: str = llvm.get_process_triple()
+ARCHITECTURE = TRIPLE.partition("-")[0]
+IS_X86 = ARCHITECTURE == "x86_64"
+IS_ARM = ARCHITECTURE in ("aarch64", "arm64")
+
+
+def _host_features() -> str:
+    """LLVM does not report Arm's dot product, which every Apple processor has."""
+    listing = Path("/proc/cpuinfo")
+    has_dot = IS_ARM and (
+        "apple" in TRIPLE or (listing.exists() and "asimddp" in listing.read_text())
+    )
+    return ",".join(filter(None, [host_features(), "+dotprod" * has_dot]))
+
+
+_NAME, _FEATURES = chosen_processor
+CPU_NAME: str = llvm.get_host_cpu_name() if _NAME is None else _NAME
+CPU_FEATURES: str = _host_features() if _FEATURES is None else _FEATURES
+CACHE_LINE_BYTES = 64
+
+
+answers: set[str] = set()
+"""What `has` has said, as "+feature" or "-feature". Cached code is only for those who agree."""
+
+
+def has(feature: str) -> bool:
+    present = f"+{feature}" in CPU_FEATURES.split(",")
+    answers.add(f"{'+' if present else '-'}{feature}")
+    return present
+
+
+def _native_bits() -> int:
+    return 512 if has("avx512f") else 256 if has("avx2") else 128
+
+
+# LLVM splits vectors that are too wide, so the override lets any machine test any layout.
+VECTOR_BITS = int(os.environ.get("NOPAD_VECTOR_BITS") or _native_bits())
+if VECTOR_BITS not in (128, 256, 512):
+    raise ValueError(f"NOPAD_VECTOR_BITS must be 128, 256 or 512, but is {VECTOR_BITS}.")
+VECTOR_BYTES = VECTOR_BITS // 8
+VECTOR_REGISTERS = 32 if VECTOR_BITS == 512 or IS_ARM else 16
+
+_V2 = "+cx16,+popcnt,+sahf,+sse3,+sse4.1,+sse4.2,+ssse3"
+_V3 = f"{_V2},+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt,+movbe,+xsave"
+_V4 = f"{_V3},+avx512bw,+avx512cd,+avx512dq,+avx512f,+avx512vl"
+_X86_LEVELS = {
+    128: [Processor("x86-64-v2", _V2)],
+    256: [Processor("x86-64-v3", _V3 + more) for more in ("", ",+avxvnni")],
+    512: [
+        Processor("x86-64-v4", _V4 + more)
+        for more in ("", ",+avx512vnni", ",+avx512vnni,+avx512bf16")
+    ],
+}
+_OTHER_LEVELS = {128: [Processor("generic", more) for more in ("", "+dotprod")[: 1 + IS_ARM]]}
+BASELINES = _X86_LEVELS if IS_X86 else _OTHER_LEVELS
+"""For each vector width, what its processors have in common, without and with dot products."""
+
+
+def _usable_processors() -> list[Processor]:
+    # The features are asked, not the name: a virtual machine may hide some of a model's.
+    present, baselines = {"", *CPU_FEATURES.split(",")}, BASELINES.get(VECTOR_BITS, [])
+    usable = [each for each in baselines if present.issuperset(each.features.split(","))]
+    return [Processor(CPU_NAME, CPU_FEATURES), *reversed(usable)]
+
+
+USABLE_PROCESSORS = _usable_processors()
+"""Those whose cached code may run here. The first is preferred, and is the one compiled for."""
+
+CHECK_BOUNDS = os.environ.get("NOPAD_CHECK_BOUNDS", "0") not in ("", "0")
+"""Debug switch: every kernel access is checked."""
+
+
+def vector_bits_of(name: str) -> int:
+    """The vector width of the processor that LLVM calls `name`, read off an addition's code."""
+    addition = llvm.parse_assembly("""
+        define <16 x i32> @add(<16 x i32> %x, <16 x i32> %y) {
+            %sum = add <16 x i32> %x, %y
+            ret <16 x i32> %sum
+        }
+    """)
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    architecture = llvm.Target.from_triple(TRIPLE)
+    # For a name that it does not know, LLVM warns, and without this feature also aborts.
+    machine = architecture.create_target_machine(name, "+64bit" if IS_X86 else "")
+    registers = re.findall(r"paddd.*%(\w)mm", machine.emit_assembly(addition))
+    return 512 if "z" in registers else 256 if "y" in registers else 128

@@ -1,0 +1,1 @@
+"""What a running kernel has: threads, a scheduler and memory."""

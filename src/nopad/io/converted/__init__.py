@@ -1,0 +1,1 @@
+"""What `nopad convert` writes."""

@@ -1,0 +1,158 @@
+"""The two containers of converted files, safetensors and npz, read safely and written whole."""
+
+import os
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from nopad.extras import require
+from nopad.io import npy
+from nopad.io.converted import manifest as converted
+from nopad.io.mxnet import npz as mxnet_npz
+from nopad.io.source import Source, add_once
+from nopad.tensors.arrays import HostArray
+from nopad.tensors.errors import FormatError
+
+NPZ_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")  # a zip file's first member, or the end of an empty one
+
+_MANIFEST_KEY = "nopad"
+_LONGEST_ZIP_COMMENT = 2**16 - 1
+_ZIP_END_SIZE = 22  # of the last record, which ends with the size of the comment
+_ZIP_COUNT_FROM_END = 12  # the number of members lies so many bytes before the comment
+
+
+def is_safetensors(head: bytes) -> bool:
+    """They have no magic number, but start with the 64-bit size of a JSON object."""
+    return head[4:9] == b"\0\0\0\0{"
+
+
+def read_safetensors(path: Path) -> dict[str, Any]:
+    require("safetensors", extra="convert", purpose="Reading a .safetensors file")
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, framework="np") as file:
+            manifest = (file.metadata() or {}).get(_MANIFEST_KEY)
+            if manifest is None:
+                raise FormatError("nopad convert did not write it. Open it with safetensors.")
+            plain = {name: file.get_tensor(name) for name in sorted(file.keys())}
+    except FormatError:
+        raise
+    except (SafetensorError, AttributeError, TypeError, ValueError) as error:
+        raise FormatError(f"it is truncated or damaged: {error}.") from None
+    return converted.from_plain(plain, manifest)
+
+
+def read_npz(path: Path) -> dict[str, Any]:
+    """Read a converted file, or else, if it has no manifest, one of MXNet 2."""
+    plain: dict[str, HostArray] = {}
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        try:
+            with zipfile.ZipFile(file) as archive:
+                manifest, members = archive.comment, archive.infolist()
+                # zipfile stops without a word where a damaged directory seems to end.
+                file.seek(-len(manifest) - _ZIP_COUNT_FROM_END, os.SEEK_END)
+                if int.from_bytes(file.read(2), "little") != min(len(members), 0xFFFF):
+                    raise FormatError("it is damaged: its directory and its last record disagree.")
+                if not manifest:
+                    _check_ends_here(file)
+                    return mxnet_npz.read(archive, size)
+                if any(member.compress_type != zipfile.ZIP_STORED for member in members):
+                    raise FormatError("it is a zip file, but nopad convert did not write it.")
+                if (claimed := sum(member.file_size for member in members)) > size:
+                    raise FormatError(f"its members claim {claimed} bytes, but it has {size}.")
+                for member in members:
+                    name = member.filename.removesuffix(".npy")
+                    with archive.open(member) as stream:
+                        source = Source(stream, member.file_size)
+                        add_once(plain, name, npy.read(source, f"array {name!r}"))
+        except FormatError:
+            raise
+        except (
+            zipfile.BadZipFile,
+            EOFError,
+            OSError,
+            RuntimeError,
+            ValueError,
+            zlib.error,
+        ) as error:
+            raise FormatError(f"it is truncated or damaged: {error}.") from None
+    return converted.from_plain(plain, manifest)
+
+
+def check_target(path: Path, *, overwrite: bool) -> None:
+    """Raise now, before any work, if `write` would refuse this path."""
+    if path.suffix not in (".safetensors", ".npz"):
+        raise ValueError(f"the output must end in .safetensors or .npz, but is {path}.")
+    if path.suffix == ".safetensors":
+        require("safetensors", extra="convert", purpose="Writing a .safetensors file")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {path.parent} to write {path.name} in.")
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Name a file to write.")
+    if not overwrite and os.path.lexists(path):
+        raise FileExistsError(f"{path} exists. Pass --force to overwrite it.")
+
+
+def write(path: Path, arrays: Mapping[str, Any], *, overwrite: bool) -> None:
+    """Write a converted file. Whatever happens, `path` is either as it was, or complete."""
+    check_target(path, overwrite=overwrite)
+    write_container = _write_npz if path.suffix == ".npz" else _write_safetensors
+    with tempfile.TemporaryDirectory(prefix=".nopad-", dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.touch()
+        usual_mode = draft.stat().st_mode  # safetensors makes files that only their owner can read
+        write_container(draft, *converted.to_plain(arrays))
+        draft.chmod(usual_mode)
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        if not overwrite:
+            try:
+                os.link(draft, path)  # unlike a rename, this spares a file that appeared meanwhile
+                return
+            except OSError:  # that happened, or the file system has no links
+                check_target(path, overwrite=False)
+        draft.replace(path)
+
+
+def _check_ends_here(file: IO[bytes]) -> None:
+    """A converted file that lost its manifest must not pass for a zip that never had one."""
+    file.seek(-_ZIP_END_SIZE, os.SEEK_END)
+    record = file.read()
+    if not record.startswith(NPZ_MAGICS[1]) or not record.endswith(bytes(2)):
+        raise FormatError("it is truncated or damaged: its manifest is missing.")
+
+
+def _write_safetensors(path: Path, plain: dict[str, HostArray], manifest: str) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    if "__metadata__" in plain:
+        raise ValueError("safetensors reserves the name '__metadata__'. Write an .npz file.")
+    for name, array in plain.items():
+        if array.dtype.kind == "c":
+            raise ValueError(f"{name!r} is {array.dtype}, not real. Write an .npz file.")
+    try:
+        save_file(plain, path, metadata={_MANIFEST_KEY: manifest})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path.name}: {error}") from None
+
+
+def _write_npz(path: Path, plain: dict[str, HostArray], manifest: str) -> None:
+    # Not numpy.savez, which takes arrays named "file" and "allow_pickle" for its own arguments.
+    if len(manifest) > _LONGEST_ZIP_COMMENT:
+        raise ValueError("there are too many sparse or ragged arrays for .npz. Write .safetensors.")
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.comment = manifest.encode()
+        for name, array in plain.items():
+            member = zipfile.ZipInfo(f"{name}.npy")
+            if member.filename != f"{name}.npy" or len(member.filename.encode()) >= 2**16:
+                raise ValueError(f"a zip file cannot hold the name {name!r}. Write .safetensors.")
+            with archive.open(member, "w", force_zip64=True) as stream:
+                np.lib.format.write_array(stream, array, version=(1, 0), allow_pickle=False)

@@ -1,0 +1,124 @@
+"""The stored format of `nopad convert`: plain arrays, and a manifest of how they group.
+
+Files of every version must open in every later release, so a change of meaning needs a new version
+number. docs/files.md is the specification. Safetensors and npz themselves are in `containers`.
+"""
+
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nopad.io import structures
+from nopad.io.onnx.arrays import OnnxArrays
+from nopad.io.source import add_once
+from nopad.tensors.arrays import HostArray
+from nopad.tensors.errors import FormatError
+from nopad.tensors.ragged import Ragged
+from nopad.tensors.sparse.row_sparse import RowSparse
+
+VERSION = 1
+
+
+def kind_of(value: Any) -> str:
+    if isinstance(value, Ragged):
+        return "ragged"
+    if isinstance(value, RowSparse):
+        return "row_sparse"
+    return "dense" if isinstance(value, np.ndarray) else "csr"
+
+
+def to_plain(arrays: Mapping[str, Any]) -> tuple[dict[str, HostArray], str]:
+    """Spell every value as dense arrays, and return them with the manifest."""
+    plain: dict[str, HostArray] = {}
+    groups: dict[str, dict[str, Any]] = {}
+    for name, value in arrays.items():
+        if (kind := kind_of(value)) != "dense":
+            groups[name] = {"kind": kind} | ({"levels": len(value.lod)} if kind == "ragged" else {})
+        for suffix, part in _parts(value).items():
+            if name + suffix in plain:
+                raise ValueError(
+                    f"two arrays would be stored as {name + suffix!r}, one of them as a part of "
+                    "a sparse or ragged array. Read the file with nopad.io.load, and rename one."
+                )
+            plain[name + suffix] = np.asarray(part, order="C")
+    manifest = {"version": VERSION, "groups": groups, "crc32": _crc(plain, groups)}
+    # Without their nodes, ONNX's arrays must not be taken for a layer by their names.
+    origin = {"origin": "onnx"} if isinstance(arrays, OnnxArrays) else {}
+    return plain, json.dumps(manifest | origin)
+
+
+def from_plain(plain: Mapping[str, HostArray], manifest: str | bytes) -> dict[str, Any]:
+    """The inverse of `to_plain`."""
+    left = dict(plain)
+    groups = {
+        name: _build(name, group, left) for name, group in _read_groups(manifest, plain).items()
+    }
+    for name, value in groups.items():
+        add_once(left, name, value)
+    return OnnxArrays(left, None) if json.loads(manifest).get("origin") == "onnx" else left
+
+
+def _parts(value: Any) -> dict[str, HostArray]:
+    match kind_of(value):
+        case "ragged":
+            return {"": value.values} | {f".lod{i}": level for i, level in enumerate(value.lod)}
+        case "row_sparse":
+            data, indices = value.values, {".indices": value.indices}
+        case "csr":
+            data, indices = value.data, {".indices": value.indices, ".indptr": value.indptr}
+        case _:
+            return {"": value}
+    indices[".shape"] = value.shape
+    return {".data": data} | {part: np.asarray(array, np.int64) for part, array in indices.items()}
+
+
+def _crc(plain: Mapping[str, HostArray], groups: dict[str, Any]) -> int:
+    """Safetensors checks nothing, and zip leaves out the manifest."""
+    arrays = {name: [a.dtype.str, a.shape, zlib.crc32(a.ravel().data)] for name, a in plain.items()}
+    return zlib.crc32(json.dumps([groups, arrays], sort_keys=True).encode())
+
+
+def _read_groups(manifest: str | bytes, plain: Mapping[str, HostArray]) -> dict[str, Any]:
+    try:
+        parsed = json.loads(manifest)
+    except (ValueError, RecursionError):
+        parsed = None
+    match parsed:
+        case {"version": int(version)} if version > VERSION:
+            raise FormatError(
+                f"it has format version {version}, but this release reads up to {VERSION}. "
+                "Upgrade nopad."
+            )
+        case {"version": 1, "groups": dict(groups)}:
+            if "crc32" in parsed and parsed["crc32"] != _crc(plain, groups):
+                raise FormatError("it is damaged, or was edited: its checksum does not match.")
+            return groups
+    raise FormatError("its manifest is damaged.")
+
+
+def _build(name: str, group: Any, left: dict[str, HostArray]) -> Any:
+    """Assemble one group, removing its parts from `left`."""
+    what = f"array {name!r}"
+
+    def part(suffix: str) -> HostArray:
+        if name + suffix not in left:
+            raise FormatError(f"{what} lacks its part {name + suffix!r}.")
+        return left.pop(name + suffix)
+
+    def shape() -> list[int]:
+        sizes = part(".shape")
+        if sizes.ndim != 1 or sizes.dtype != np.int64:
+            raise FormatError(f"the shape of {what} is not an int64 vector.")
+        return sizes.tolist()
+
+    match group:
+        case {"kind": "ragged", "levels": int(levels)}:
+            return structures.ragged(what, part(""), [part(f".lod{i}") for i in range(levels)])
+        case {"kind": "row_sparse"}:
+            return structures.row_sparse(what, part(".data"), part(".indices"), shape())
+        case {"kind": "csr"}:
+            return structures.csr(what, part(".data"), part(".indices"), part(".indptr"), shape())
+    raise FormatError(f"its manifest gives {what} no known kind.")

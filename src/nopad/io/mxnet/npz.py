@@ -1,0 +1,68 @@
+"""MXNet 2's `.params` files: a zip of `.npy` arrays, where a sparse array is a folder of parts."""
+
+import zipfile
+from typing import Any
+
+from nopad.io import npy, structures
+from nopad.io.source import Source, add_once
+from nopad.tensors.arrays import HostArray
+from nopad.tensors.errors import FormatError
+
+_BEST_DEFLATE_RATIO = 1032
+_PARTS = {b"csr": ("data", "indices", "indptr"), b"row_sparse": ("data", "indices")}
+
+
+def read(archive: zipfile.ZipFile, size: int) -> dict[str, Any]:
+    """`size` is that of the file, which bounds what its members can hold."""
+    members = [member for member in archive.infolist() if not member.is_dir()]
+    _check_members(members, size)
+    arrays: dict[str, Any] = {}
+    formats: dict[str, bytes] = {}
+    names = {member.filename for member in members}
+    for member in members:
+        name = member.filename.removesuffix(".npy")
+        folder, _, part = name.rpartition("/")
+        with archive.open(member) as stream:
+            source = Source(stream, member.file_size)
+            if part == "format" and f"{name.removesuffix(part)}indices.npy" in names:
+                npy.read_header(source, f"array {name!r}")  # MXNet writes no valid one for text
+                formats[folder] = bytes(source.read(source.remaining, f"array {name!r}"))
+            else:
+                add_once(arrays, name, npy.read(source, f"array {name!r}"))
+    for name, kind in formats.items():
+        add_once(arrays, name, _sparse(name, kind, arrays))
+    return arrays
+
+
+def _check_members(members: list[zipfile.ZipInfo], size: int) -> None:
+    if not members:
+        raise FormatError("it is a zip file that holds no arrays.")
+    for member in members:
+        if not member.filename.endswith(".npy"):
+            raise FormatError(
+                f"it is a zip file that neither MXNet nor nopad convert wrote: {member.filename!r} "
+                "is no .npy array."
+            )
+        ratio = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _BEST_DEFLATE_RATIO}
+        if member.file_size > member.compress_size * ratio.get(member.compress_type, 0):
+            raise FormatError(
+                f"{member.filename!r} has an impossible size, or unknown compression."
+            )
+    if (claimed := sum(member.compress_size for member in members)) > size:
+        raise FormatError(f"its members claim {claimed} bytes, but it has {size}.")
+
+
+def _sparse(name: str, kind: bytes, arrays: dict[str, HostArray]) -> Any:
+    """Assemble one array, removing its parts from `arrays`."""
+    what = f"array {name!r}"
+    if kind not in _PARTS:
+        raise FormatError(f"{what} has the format {kind[:20]!r}, but must be CSR or row-sparse.")
+    keys = [f"{name}/{part}" if name else part for part in (*_PARTS[kind], "shape")]
+    if missing := [key for key in keys if key not in arrays]:
+        raise FormatError(f"{what} lacks its parts {missing}.")
+    *parts, shape = map(arrays.pop, keys)
+    if shape.ndim != 1 or shape.dtype.kind != "i":
+        raise FormatError(f"the shape of {what} is not a vector of integers.")
+    if kind == b"csr":
+        return structures.csr(what, parts[0], parts[1], parts[2], shape.tolist())
+    return structures.row_sparse(what, parts[0], parts[1], shape.tolist())

@@ -1,0 +1,1 @@
+"""ONNX files, as a flat graph and its constants."""

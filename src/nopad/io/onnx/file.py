@@ -1,0 +1,43 @@
+"""Read an ONNX file, through the onnx package."""
+
+import re
+from pathlib import Path
+
+from nopad.extras import require
+from nopad.io.onnx.arrays import OnnxArrays
+from nopad.tensors.errors import FormatError
+
+# There is no magic number: a model starts with its IR version, and then another of its fields.
+_START = re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]")
+
+
+def is_onnx(path: Path, head: bytes) -> bool:
+    return bool(_START.match(head)) or path.suffix.lower() == ".onnx"
+
+
+def read(path: Path) -> OnnxArrays:
+    require("onnx", extra="onnx", purpose="Reading an .onnx file")
+    import onnx.inliner
+    from google.protobuf.message import DecodeError
+
+    from nopad.io.onnx.graph import Graph
+
+    try:
+        model = onnx.load_model_from_string(path.read_bytes())
+        if not (model.ir_version and model.HasField("graph") and model.opset_import):
+            raise FormatError("it is truncated or damaged: it lacks a graph or an ONNX version.")
+        if model.functions:
+            model = onnx.inliner.inline_local_functions(model)
+        graph = Graph(model, path.parent)
+    except FormatError:
+        raise
+    except (
+        DecodeError,
+        LookupError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+        onnx.checker.ValidationError,
+    ) as error:
+        raise FormatError(f"it is a truncated or damaged ONNX file: {error}") from None
+    return OnnxArrays({name: graph.constants.pop(name) for name in graph.saved}, graph)

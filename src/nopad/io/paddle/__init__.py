@@ -1,0 +1,1 @@
+"""Paddle's tensors, pickles and programs."""

@@ -1,0 +1,184 @@
+"""The files of one saved Paddle model: which is its program, and which holds each parameter."""
+
+import re
+from collections.abc import Collection, Mapping
+from importlib.util import find_spec
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+
+from nopad.io.paddle import fluid, program
+from nopad.io.paddle.program import Program
+from nopad.io.paddle.unpickle import unpickle
+from nopad.io.source import opened
+from nopad.tensors.errors import FormatError, blaming
+from nopad.tensors.ragged import Ragged
+
+# A program opens with the size of its first block, that block's number 0, and its parent's.
+_PROGRAM_START = re.compile(rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\x08\x00\x10")
+
+
+def is_program(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    return path.name.endswith(("__model__", ".pdmodel")) or bool(_PROGRAM_START.match(_head(path)))
+
+
+def find_program(path: Path) -> Path | None:
+    """The program that `path` is, or that belongs to the weights in that file or folder."""
+    if is_program(path):
+        return path
+    folder = path if path.is_dir() else path.parent
+    if not path.is_dir():
+        for own in path.with_name(f"{path.name}.pdmodel"), path.with_suffix(".pdmodel"):
+            if own.is_file():
+                return own
+        if path.suffix in (".pdiparams", ".pdparams") or not _holds_tensors(path):
+            return None
+    if (folder / "__model__").is_file():
+        return folder / "__model__"
+    found = [file for file in _visible(folder) if is_program(file)]
+    if not path.is_dir():  # Paddle 2's programs belong to the weights of the same name alone
+        found = [file for file in found if file.suffix != ".pdmodel"]
+    return found[0] if len(found) == 1 else None
+
+
+def find_combined(program_path: Path) -> Path | None:
+    """The one file of all a program's parameters, if it has that and not a file for each."""
+    if (own := program_path.with_suffix(".pdiparams")).is_file():
+        return own
+    found = [file for file in _visible(program_path.parent) if _holds_tensors(file)]
+    if len(found) == 1 and fluid.is_combined(found[0]):
+        return found[0]
+    return next((file for file in found if file.name == "__params__"), None)
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """Read a fluid file. A combined one gets its names from the program or `.info` beside it."""
+    with opened(path) as source:
+        tensors = fluid.read_tensors(source)
+    if len(tensors) == 1:
+        return fluid.named(tensors, path.name, None)
+    program_path, has_info = find_program(path), _info_path(path).is_file()
+    if program_path is not None and (not has_info or _has_protobuf()):
+        return _as_parameters(tensors, program.read(program_path))
+    names = [*structured_names(path)]
+    if has_info and len(names) != len(tensors):
+        raise FormatError(
+            f"it holds {len(tensors)} fluid tensors, but {_info_path(path).name} has {len(names)} "
+            "names. Put the .pdmodel file beside it, or pass names=."
+        )
+    return fluid.named(tensors, path.name, names or None)
+
+
+def read_folder(folder: Path) -> dict[str, Any]:
+    """Read a model's folder, whether it has a file per parameter or one for all."""
+    program_path = find_program(folder)
+    if program_path is None:
+        return fluid.read_folder(folder, None)
+    combined = find_combined(program_path)
+    if combined is None or not fluid.is_combined(combined):
+        return fluid.read_folder(folder, None, but=program_path.name)
+    saved = program.read(program_path)
+    return read_parameters(saved, folder, combined, saved.parameters)
+
+
+def read_parameters(
+    saved: Program, folder: Path, combined: Path | None, names: Collection[str]
+) -> dict[str, Any]:
+    """Read these parameters of a program, and check them against what it declares."""
+    if combined is not None:
+        with blaming(combined), opened(combined) as source:
+            arrays = _as_parameters(fluid.read_tensors(source), saved)
+        return {name: arrays[name] for name in names}
+    with blaming(folder):
+        for name in names:
+            as_path = PureWindowsPath(name)  # which knows both separators, and drives
+            if as_path.anchor or ".." in as_path.parts or "\0" in name:
+                raise FormatError(f"its program names a file outside the folder, {name!r}.")
+        if missing := [name for name in names if not _is_file(folder / name)]:
+            raise FormatError(
+                f"it lacks the files of the parameters {missing}. "
+                "If one file holds them all, name it as params_filename."
+            )
+    arrays = fluid.read_folder(folder, [*names])
+    with blaming(folder):
+        _check_declared(arrays, saved)
+    return arrays
+
+
+def has_file_for_each(folder: Path, names: Collection[str]) -> bool:
+    return all(_is_file(folder / name) for name in names)
+
+
+def structured_names(path: Path) -> dict[str, str]:
+    """From the `.info` beside a combined file: each array's name in the model's state dict."""
+    if not (info := _info_path(path)).is_file():
+        return {}
+    with blaming(info), opened(info) as source:
+        entries = unpickle(source)
+        if not isinstance(entries, dict) or not all(
+            isinstance(name, str)
+            and isinstance(entry, dict)
+            and isinstance(entry.get("structured_name", name), str)
+            for name, entry in entries.items()
+        ):
+            raise FormatError("it is not a dict that describes parameters by name.")
+    return {name: entry.get("structured_name", name) for name, entry in entries.items()}
+
+
+def _as_parameters(tensors: list[Any], saved: Program) -> dict[str, Any]:
+    names = saved.parameters
+    if len(names) != len(tensors):
+        raise FormatError(
+            f"it holds {len(tensors)} fluid tensors, but its program has {len(names)} parameters. "
+            "It is truncated, or they belong to different models."
+        )
+    arrays = dict(zip(names, tensors, strict=True))
+    _check_declared(arrays, saved)
+    return arrays
+
+
+def _check_declared(arrays: Mapping[str, Any], saved: Program) -> None:
+    for name, value in arrays.items():
+        array, declared = (
+            value.values if isinstance(value, Ragged) else value,
+            saved.variables[name],
+        )
+        shape, dtype = declared.shape or array.shape, np.dtype(declared.dtype or array.dtype)
+        sizes = zip(shape, array.shape or (1,), strict=False)
+        fits = len(shape or (1,)) == max(array.ndim, 1) and all(a in (b, -1) for a, b in sizes)
+        if not fits or dtype != array.dtype:
+            raise FormatError(
+                f"{name!r} is {array.dtype} {array.shape}, but its program declares {dtype} "
+                f"{shape}. One is damaged, or they belong to different models."
+            )
+
+
+def _info_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.info")
+
+
+def _has_protobuf() -> bool:
+    return bool(find_spec("google") and find_spec("google.protobuf"))
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if not file.name.startswith("."))
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:  # such as a name too long for any file
+        return False
+
+
+def _holds_tensors(path: Path) -> bool:
+    return path.is_file() and _head(path).startswith(fluid.MAGIC)
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(9)

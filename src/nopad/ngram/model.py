@@ -1,0 +1,109 @@
+"""`NgramModel`. Its users get `load`, `order` and `scores`; the package also uses these:
+
+- `_ngrams`, for `score_word`, and the states `_begin_state` and `_empty_state`.
+- `_words`, a list by id, which includes `<unk>` and any `<s>` and `</s>`.
+- `_id_of(word)`, which is `_unknown_id` for a word that the model lacks.
+- `_end_id`, of `</s>`. In a model without it, it is -1, which `score_word` scores 0.
+"""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nopad.cpu.compiler.jit import serial
+from nopad.ngram.arpa import read_arpa
+from nopad.ngram.kenlm import MAGIC, read_kenlm
+from nopad.ngram.tables import Ngrams, make_ngrams, score_word
+from nopad.tensors.arrays import HostArray
+from nopad.tensors.checks import check_pickle_version
+from nopad.tensors.errors import blaming
+
+_PICKLE_VERSION = 1
+
+
+class NgramModel:
+    """A back-off n-gram language model. `NgramModel.load` makes one, and threads may share it."""
+
+    __module__ = "nopad.decoding"
+
+    def __init__(self, *_: object) -> None:
+        raise TypeError("NgramModel: make one with NgramModel.load(path).")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "NgramModel":
+        """Read an ARPA file, gzipped or not, or map a binary file of KenLM's into memory.
+
+        The contents tell the format, whatever the name is. A long load logs its progress.
+
+        Raises:
+            nopad.io.FormatError: If the file is damaged. The message has the line or the byte.
+        """
+        path, model = Path(path), cls.__new__(cls)
+        with path.open("rb") as file, blaming(path):
+            read = read_kenlm if file.peek(len(MAGIC)).startswith(MAGIC) else read_arpa
+            model._adopt(*read(file))
+        return model
+
+    def _adopt(self, ngrams: Ngrams, words: list[str]) -> None:
+        self._ngrams, self._words = ngrams, words
+        self._ids = dict(zip(words, range(len(words)), strict=True))
+        self._unknown_id = self._ids["<unk>"] = words.index("<unk>")  # unused ids share the name
+        self._end_id = self._ids.get("</s>", -1)
+        self._empty_state = np.zeros(ngrams.state_size, np.int32)
+        self._begin_state = self._walk(self._empty_state, [self._ids.get("<s>", -1)])[1]
+
+    @property
+    def order(self) -> int:
+        """The number of words in the longest n-grams."""
+        return self._ngrams.order
+
+    def scores(
+        self, words: str | Iterable[str], *, begin: bool = True, end: bool = True
+    ) -> HostArray:
+        """The log10 probability of each word, given those before it.
+
+        Args:
+            words: The words, or a text to split at white space. Letter case matters, and a word
+                that the model lacks is scored as `<unk>`.
+            begin: Whether the words start a sentence, so that `<s>` is their context.
+            end: Whether they end one, so that a last score is that of `</s>`.
+
+        Returns:
+            float64 scores, whose sum is the log10 probability of the whole.
+        """
+        ids = []
+        for word in words.split() if isinstance(words, str) else words:
+            if not isinstance(word, str):
+                raise TypeError(f"NgramModel.scores: words must be strings, but one is {word!r}.")
+            ids.append(self._id_of(word))
+        state = self._begin_state if begin else self._empty_state
+        return self._walk(state, [*ids, self._end_id] if end else ids)[0]
+
+    def _id_of(self, word: str) -> int:
+        return self._ids.get(word, self._unknown_id)
+
+    def _walk(self, state: HostArray, ids: list[int]) -> tuple[HostArray, HostArray]:
+        """The scores of words that follow `state`, and the state after them."""
+        scores, states = np.empty(len(ids)), np.stack([state, state])
+        _score_words(self._ngrams, np.array(ids, np.int64), states, scores)
+        return scores, states[len(ids) % 2]
+
+    def __repr__(self) -> str:
+        return f"NgramModel(order={self.order}, words={len(self._words)})"
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        ngrams = self._ngrams
+        return _PICKLE_VERSION, ngrams.data, ngrams.levels, ngrams.is_trie, self._words
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        check_pickle_version("NgramModel", state[0], _PICKLE_VERSION)
+        self._adopt(make_ngrams(*state[1:4]), state[4])
+
+
+@serial
+def _score_words(ngrams: Ngrams, ids: HostArray, states: HostArray, scores: HostArray) -> None:
+    for at in range(len(ids)):
+        scores[at] = score_word(ngrams, states[at & 1], ids[at], states[1 - (at & 1)])

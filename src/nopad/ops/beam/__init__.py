@@ -1,0 +1,1 @@
+"""Prefix beam search of CTC scores, for a batch or a stream."""

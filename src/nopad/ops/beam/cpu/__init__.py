@@ -1,0 +1,1 @@
+"""The search's kernels. They take and return contiguous NumPy arrays."""

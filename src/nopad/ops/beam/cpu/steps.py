@@ -1,0 +1,348 @@
+"""Prefix beam search, frame by frame, in log space.
+
+A prefix is known by a 64-bit hash, so no tree has to be kept: of its labels or, in a search for
+text, of its text and its last label. Where paths merge, the heavier keeps its marks, so they are
+those of a real path. Candidates gather until there are twice the width, and are then cut to the
+width, so a frame costs about as much as sorting the beam.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nopad.cpu.compiler.jit import inline, routine, subroutine
+from nopad.cpu.compiler.tracing import traced
+from nopad.cpu.runtime.scheduler import poll
+from nopad.cpu.simd import Vector, lanes, load, max_lanes, maximum, minimum, store, where
+from nopad.cpu.vecmath import exp_nonpositive, log
+from nopad.ops.beam.cpu import lightest, slots, words
+from nopad.ops.beam.cpu.slots import (
+    ALIAS,
+    BEST_MARK,
+    BLANK_MARK,
+    BONUS,
+    FRAMES,
+    HEAVIEST,
+    IN_BLANK,
+    IN_LABEL,
+    KEPT,
+    KEY,
+    LABEL_MARK,
+    LAST,
+    MARKS,
+    NEXT_BLANK,
+    NEXT_LABEL,
+    NEXT_TOTAL,
+    ORIGIN,
+    PARENT,
+    PARENT_KEY,
+    SIZE,
+    STAYED,
+    TOTAL,
+    Beam,
+    Pruning,
+)
+from nopad.ops.beam.cpu.words import NONE, Scorer, extended_hash, reads_text
+from nopad.ops.rows.cpu.softmax import SCALE, SHIFT, fill_norms
+from nopad.tensors.arrays import HostArray
+
+# The rows of `Beam.stays`. The CEILING at a rank is the most score and earnings from there down.
+_BLANK, _LABEL, _ARRIVING, _CEILING = range(4)
+_NANOSECONDS_PER_STRETCH = 1e5
+_ROUNDING = 1e-12
+
+
+class Search(NamedTuple):
+    blank: int
+    pruning: Pruning
+    scorer: Scorer = words.NO_TEXT
+    marks_lightest: bool = False  # see `lightest`
+
+
+class _Frame(NamedTuple):
+    logits: HostArray
+    shift: float  # the two parts of the norm stay apart, since a huge one would swallow the other
+    log_scale: float
+    floor: float
+
+
+@inline
+def nanoseconds_per_frame(width: int, classes: int) -> float:
+    return min(100 + 2.5 * classes + 60.0 * width, 1e12)
+
+
+@inline
+def restart(beam: Beam, scorer: Scorer) -> None:
+    """Hold only the empty prefix."""
+    beam.counts[:], beam.buckets[:], beam.scores[0], beam.links[0] = 0, NONE, 0, NONE
+    beam.counts[SIZE] = beam.counts[slots.SLOTS] = 1
+    beam.members[0] = beam.links[0, KEY] = beam.links[0, KEPT] = 0
+    beam.scores[0, IN_LABEL] = -np.inf
+    words.begin(scorer, beam.readings)
+
+
+@inline
+def consume(caller: Any, beam: Beam, search: Search, logits: HostArray) -> None:
+    nanoseconds = nanoseconds_per_frame(search.pruning.width, logits.shape[1])
+    stretch = 1 + int(_NANOSECONDS_PER_STRETCH / nanoseconds)
+    for first in range(0, len(logits), stretch):
+        frames = logits[first : first + stretch]
+        _consume_stretch(beam, search, frames)
+        poll(caller, nanoseconds * len(frames))
+
+
+@inline
+def is_poisoned(beam: Beam) -> bool:
+    return beam.counts[SIZE] > 0 and math.isnan(beam.scores[beam.members[0], TOTAL])
+
+
+@inline
+def log_add(a: float, b: float) -> float:
+    top = max(a, b)
+    return top + math.log(1 + math.exp(min(a, b) - top)) if top > -np.inf else top
+
+
+@routine
+def _consume_stretch(beam: Beam, search: Search, logits: HostArray) -> None:
+    for at in range(len(logits)):
+        if is_poisoned(beam):
+            return
+        fill_norms(logits[at : at + 1], beam.norms)
+        shift, log_scale = beam.norms[0, SHIFT], math.log(beam.norms[0, SCALE])
+        if math.isnan(log_scale):
+            restart(beam, search.scorer)
+            beam.scores[0, TOTAL] = np.nan
+            return
+        frame = _Frame(logits[at], shift, log_scale, min(search.pruning.label_floor, log_scale))
+        _score_stays(beam, frame, search.blank)
+        if search.marks_lightest:
+            lightest.choose_marks(beam, search.scorer.spellings, search.pruning.margin)
+        _adopt(beam, search, frame, _gather_candidates(beam, search, frame))
+
+
+@inline
+def _emission(frame: _Frame, label: int) -> float:
+    return _normalised(frame, frame.logits[label])
+
+
+@inline
+def _normalised(frame: _Frame, logit: float) -> float:
+    emission = logit - frame.shift + frame.log_scale
+    return emission if emission >= frame.floor else -np.inf
+
+
+@traced
+def _log_sum(a: Vector, b: Vector) -> Vector:
+    top = maximum(a, b)
+    return where(top > -np.inf, top + log(exp_nonpositive(minimum(a, b) - top) + 1), top)
+
+
+@inline
+def _source(beam: Beam, slot: int, label: int) -> tuple[float, int]:
+    """The score and the mark of the paths that `label` can extend: a repeat needs a blank."""
+    if label == beam.links[slot, LAST]:
+        return beam.scores[slot, IN_BLANK], beam.links[slot, BLANK_MARK]
+    return beam.scores[slot, TOTAL], beam.links[slot, BEST_MARK]
+
+
+@inline
+def _enter_members(beam: Beam) -> None:
+    slots.clear_table(beam)
+    for rank in range(beam.counts[SIZE]):
+        slots.enter(beam, KEY, beam.members[rank])
+
+
+@inline
+def _score_stays(beam: Beam, frame: _Frame, blank: int) -> None:
+    """Score the beam's own prefixes for one more frame, with what each gets from its parent."""
+    scores, links, stays, size = beam.scores, beam.links, beam.stays, beam.counts[SIZE]
+    _enter_members(beam)
+    in_blank = _emission(frame, blank)
+    for rank in range(size):
+        slot = beam.members[rank]
+        last, parent = links[slot, LAST], slots.look_up(beam, KEY, links[slot, PARENT_KEY])[0]
+        emission = _emission(frame, max(last, 0))  # the empty prefix has no paths in a label
+        arriving, mark = (-np.inf, int(NONE)) if parent == NONE else _source(beam, parent, last)
+        staying = scores[slot, IN_LABEL]
+        links[slot, PARENT], links[slot, ORIGIN] = parent, mark if arriving > staying else STAYED
+        scores[slot, HEAVIEST] = max(arriving, staying) + emission
+        scores[slot, NEXT_BLANK] = stays[_BLANK, rank] = scores[slot, TOTAL] + in_blank
+        stays[_LABEL, rank], stays[_ARRIVING, rank] = staying + emission, arriving + emission
+    for rank in range(size, size + lanes(stays) - 1 & -lanes(stays)):
+        stays[_BLANK, rank] = stays[_LABEL, rank] = stays[_ARRIVING, rank] = 0
+    for at in range(0, size, lanes(stays)):
+        store(stays[_LABEL], at, _log_sum(load(stays[_LABEL], at), load(stays[_ARRIVING], at)))
+    for at in range(0, size, lanes(stays)):
+        store(stays[_BLANK], at, _log_sum(load(stays[_BLANK], at), load(stays[_LABEL], at)))
+    for rank in range(size):
+        slot = beam.members[rank]
+        scores[slot, NEXT_LABEL], scores[slot, NEXT_TOTAL] = (
+            stays[_LABEL, rank],
+            stays[_BLANK, rank],
+        )
+
+
+@inline
+def _gather_candidates(beam: Beam, search: Search, frame: _Frame) -> int:
+    """List the beam's prefixes, and the new ones that might enter it. Return how many."""
+    size, is_text, logits = beam.counts[SIZE], reads_text(search.scorer), frame.logits
+    is_full, ceiling, best, worst = size == search.pruning.width, -np.inf, -np.inf, np.inf
+    for rank in range(size - 1, -1, -1):
+        slot = beam.members[rank]
+        earned = words.earned(beam.readings, 2 * slot) if is_text else 0.0
+        beam.stays[_CEILING, rank] = ceiling = max(ceiling, beam.scores[slot, TOTAL] + earned)
+        best, worst = max(best, slots.rank_of(beam, slot)), min(worst, slots.rank_of(beam, slot))
+    count, bar = 0, _assured(beam, frame, search.blank) if is_full and not is_text else -np.inf
+    for rank in range(size):
+        beam.order[0, count] = slot = beam.members[rank]
+        count += not slots.rank_of(beam, slot) < bar
+    bar = max(bar, max(worst if is_full else -np.inf, best - search.pruning.margin))
+    for first in range(0, len(logits), lanes(logits)):
+        top = _normalised(frame, max_lanes(load(logits, first, len(logits) - first, -np.inf)))
+        if top > -np.inf and (is_text or ceiling + top > bar):
+            for label in range(first, min(first + lanes(logits), len(logits))):
+                count, bar = _try_label(beam, search, (label, _emission(frame, label)), count, bar)
+    return count
+
+
+@inline
+def _try_label(
+    beam: Beam, search: Search, step: tuple[int, float], count: int, bar: float
+) -> tuple[int, float]:
+    """List the prefixes that beat `bar` with one more label. Return the new count and bar."""
+    (label, emission), scorer, order = step, search.scorer, beam.order[0]
+    if emission == -np.inf or label == search.blank:
+        return count, bar
+    lift = emission + words.most_added(scorer, label) if reads_text(scorer) else emission
+    for rank in range(beam.counts[SIZE]):
+        if beam.stays[_CEILING, rank] + lift <= bar:
+            break
+        slot = _extend(beam, scorer, beam.members[rank], step, bar)
+        if slot != NONE:
+            order[count], count = slot, count + 1
+            bar = max(bar, slots.rank_of(beam, slot) - search.pruning.margin)
+            if count == len(order):
+                count, bar = search.pruning.width, max(bar, _make_room(beam))
+    return count, bar
+
+
+@inline
+def _assured(beam: Beam, frame: _Frame, blank: int) -> float:
+    """A score that as many candidates beat as there are prefixes: each plus the frame's best label.
+
+    Without it, such a frame would fill the list again and again with labels that lose to that one.
+    """
+    if not frame.logits[blank] < frame.shift:
+        return -np.inf
+    label, least = 0, np.inf
+    while label < len(frame.logits) - 1 and frame.logits[label] < frame.shift:
+        label += 1
+    for rank in range(beam.counts[SIZE]):
+        slot = beam.members[rank]
+        score = _source(beam, slot, label)[0] + _emission(frame, label)
+        if label == beam.links[slot, LAST] and beam.links[slot, PARENT] == NONE:
+            score = max(score, beam.scores[slot, NEXT_TOTAL])  # no other prefix leads to it
+        least = min(least, score)
+    return least - _ROUNDING * (1 + abs(least))
+
+
+@inline
+def _extend(beam: Beam, scorer: Scorer, parent: int, step: tuple[int, float], bar: float) -> int:
+    """Add a label to a prefix. Return the slot of the result, if that is new and beats `bar`."""
+    scores, links, (label, emission) = beam.scores, beam.links, step
+    score, mark = _source(beam, parent, label)
+    score, slot, bonus, before = score + emission, slots.take_slot(beam), 0.0, links[parent, KEY]
+    if reads_text(scorer):
+        readings = beam.readings
+        words.extend(scorer, readings, parent, label, slot)
+        bonus = words.earned(readings, 2 * slot) + words.outlook(scorer, readings, 2 * slot)
+        before = ~readings.places[2 * slot, words.TEXT]  # apart from the hashes of longer texts
+    key = extended_hash(before, label)
+    known, bucket = slots.look_up(beam, KEY, key)
+    if known == NONE and score + bonus > bar:
+        beam.buckets[bucket] = beam.counts[slots.EPOCH] + slot
+        scores[slot, NEXT_TOTAL] = scores[slot, NEXT_LABEL] = scores[slot, HEAVIEST] = score
+        scores[slot, NEXT_BLANK], scores[slot, BONUS] = -np.inf, bonus
+        links[slot, ORIGIN] = links[slot, BEST_MARK] = mark
+        links[slot, LAST], links[slot, KEY], links[slot, KEPT] = label, key, NONE
+        links[slot, PARENT], links[slot, PARENT_KEY] = parent, links[parent, KEY]
+        return slot
+    slots.free_slot(beam, slot)
+    if known != NONE and links[known, PARENT] != parent:  # other labels spell the same text
+        scores[known, NEXT_LABEL] = log_add(scores[known, NEXT_LABEL], score)
+        scores[known, NEXT_TOTAL] = log_add(scores[known, NEXT_TOTAL], score)
+        if score > scores[known, HEAVIEST]:
+            scores[known, HEAVIEST], links[known, ORIGIN] = score, mark
+    return NONE
+
+
+@inline
+def _cut(beam: Beam, count: int) -> int:
+    """Keep the best candidates. The beam's own slots are still needed, as parents."""
+    for at in range(count):
+        beam.ranks[0, at] = slots.rank_of(beam, beam.order[0, at])
+    slots.sort_candidates(beam.order, beam.ranks, count)
+    for at in range(len(beam.members), count):
+        if beam.links[beam.order[0, at], KEPT] == NONE:
+            slots.free_slot(beam, beam.order[0, at])
+    return min(count, len(beam.members))
+
+
+@subroutine
+def _make_room(beam: Beam) -> float:
+    """Return the score that further candidates must beat."""
+    count = _cut(beam, beam.order.shape[1])
+    _enter_members(beam)
+    for at in range(count):
+        slots.enter(beam, KEY, beam.order[0, at])
+    return beam.ranks[0, count - 1]
+
+
+@inline
+def _adopt(beam: Beam, search: Search, frame: _Frame, count: int) -> None:
+    """Make the best candidates the beam."""
+    scores, links, counts, order = beam.scores, beam.links, beam.counts, beam.order[0]
+    count, size = _cut(beam, count), 0
+    slots.clear_table(beam)
+    for at in range(count):
+        slot, rank = order[at], beam.ranks[0, at]
+        stays = rank > -np.inf and rank >= beam.ranks[0, 0] - search.pruning.margin
+        if stays and search.pruning.by_history:
+            links[slot, ALIAS] = words.future_hash(beam.readings, 2 * slot, links[slot, LAST])
+            stays = slots.enter(beam, ALIAS, slot) == slot
+        if stays:
+            for part in range(TOTAL, IN_LABEL + 1):
+                scores[slot, part] = scores[slot, NEXT_TOTAL + part]
+            _update_marks(beam, search, frame, slot)
+            links[slot, KEPT], order[size], size = counts[FRAMES] + 1, slot, size + 1
+        elif links[slot, KEPT] == NONE:
+            slots.free_slot(beam, slot)
+    counts[FRAMES] += 1
+    for rank in range(counts[SIZE]):
+        if links[beam.members[rank], KEPT] != counts[FRAMES]:
+            slots.free_slot(beam, beam.members[rank])
+    for rank in range(size):
+        beam.members[rank] = order[rank]
+    counts[SIZE] = size
+
+
+@inline
+def _update_marks(beam: Beam, search: Search, frame: _Frame, slot: int) -> None:
+    links, marks, now = beam.links[slot], beam.marks, beam.counts[FRAMES]
+    label, held, mark = links[LAST], links[LABEL_MARK], beam.counts[MARKS]
+    is_text, begins = reads_text(search.scorer), links[ORIGIN] != STAYED
+    # A span grows only by frames that favour its label, so that silence writes no marks.
+    grows = is_text and label != NONE and frame.logits[label] >= frame.logits[search.blank]
+    if begins or grows or (search.marks_lightest and beam.scores[slot, IN_LABEL] > -np.inf):
+        marks[mark, slots.LABEL] = label
+        marks[mark, slots.FRAME] = now if begins else marks[held, slots.FRAME]
+        marks[mark, slots.PREVIOUS] = links[ORIGIN] if begins else marks[held, slots.PREVIOUS]
+        if is_text:
+            mass = int(slots.MASS_OF_ONE * math.exp(_emission(frame, label)))
+            marks[mark, slots.END] = now + 1
+            marks[mark, slots.MASS] = mass if begins else mass + marks[held, slots.MASS]
+        links[LABEL_MARK], beam.counts[MARKS] = mark, mark + 1
+    links[BLANK_MARK] = links[BEST_MARK]
+    if beam.scores[slot, IN_BLANK] < beam.scores[slot, IN_LABEL]:
+        links[BEST_MARK] = links[LABEL_MARK]

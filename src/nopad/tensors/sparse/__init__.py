@@ -1,0 +1,1 @@
+"""CSR and row-sparse arrays, and the callers' types for them."""

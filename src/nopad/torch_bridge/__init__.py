@@ -1,0 +1,1 @@
+"""All that makes torch's tools see nopad."""
