@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from nopad.decoding.text_files import FilePath, read_json, read_text
 from nopad.ops.beam.cpu.trie import code_points
 from nopad.ops.beam.cpu.words import Spellings
 from nopad.ops.ctc.checks import as_scores
 from nopad.tensors.arrays import Array, HostArray, to_host
 from nopad.tensors.checks import as_int
 from nopad.tensors.errors import FormatError
+from nopad.tensors.text import FilePath, read_json, read_text
 
 Labels = Iterable[str] | Mapping[str, int] | FilePath
 

@@ -13,7 +13,7 @@ from nopad.compat.pyctcdecode.language_model import LanguageModel, State
 from nopad.decoding.hotwords import as_number, build_hotwords, find_unspelt
 from nopad.decoding.lexicon import check_model_fits
 from nopad.decoding.results import words_in
-from nopad.decoding.text_files import FilePath, entries_of, read_text
+from nopad.decoding.text_files import entries_of
 from nopad.decoding.vocabulary import Vocabulary
 from nopad.extras import require
 from nopad.ops.beam.cpu.beam import Result, search_batch
@@ -25,6 +25,7 @@ from nopad.tensors.arrays import Array, HostArray
 from nopad.tensors.checks import as_int
 from nopad.tensors.errors import FormatError
 from nopad.tensors.ragged import Ragged, shape_of
+from nopad.tensors.text import FilePath, read_text
 from nopad.tensors.uncompiled import uncompiled
 from nopad.warning import warn_caller
 

@@ -13,10 +13,11 @@ import numpy as np
 from nopad.compat.pyctcdecode import constants
 from nopad.decoding.hotwords import as_number
 from nopad.decoding.lexicon import build_lexicon, model_of, words_of
-from nopad.decoding.text_files import FilePath, entries_of, read_json, read_text
+from nopad.decoding.text_files import entries_of
 from nopad.ngram.model import NgramModel
 from nopad.ops.beam.cpu.words import USUAL_LETTERS, Scorer, Weights
 from nopad.tensors.errors import FormatError
+from nopad.tensors.text import FilePath, read_json, read_text
 
 _ATTRIBUTES, _UNIGRAMS = "attrs.json", "unigrams.txt"
 _MODEL_SUFFIXES = ".arpa", ".arpa.gz", ".bin", ".binary"
