@@ -2,10 +2,12 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numba
+import numpy as np
 import pytest
 
 from nopad.cpu import gemm, vecmath
-from nopad.cpu.compiler import cache, tracing
+from nopad.cpu.compiler import cache, jit, tracing
 from nopad.cpu.compiler.digest import digest
 from nopad.ops.rnn.cpu import cells, layer
 from nopad.tensors import limits
@@ -119,7 +121,7 @@ def test_a_full_cache_drops_the_kernels_unused_for_longest_and_nothing_else(run,
 def test_ctrl_c_within_llvm_arrives_once_the_kernel_is_ready(run):
     interrupt = """if True:
         import signal
-        from nopad.cpu import linker
+        from nopad.cpu.compiler import linker
         signal.signal(signal.SIGINT, signal.default_int_handler)
         link = linker.load
         def press(*args):
@@ -159,6 +161,65 @@ def test_the_key_covers_all_that_a_kernel_reaches(owner, name, edited, monkeypat
     assert _key() != before
 
 
+def _key_of(source, then=""):
+    scope = {"__name__": "user", "np": np}
+    exec(f"import dataclasses, enum, functools, types\n{source}\n{then}", scope)
+    return digest(scope["kernel"], package="user")
+
+
+READ = "\nkernel = lambda x: factor * x"
+
+
+@pytest.mark.parametrize(
+    ("source", "one", "other"),
+    [
+        ("factor = %s", "2", "3"),
+        ("factor = [%s]", "2", "3"),
+        ("factor = '%s'", "add nsw", "sub nsw"),
+        ("factor = %s", "'1'", "1"),
+        ("factor = np.%s", "float32(2)", "float32(3)"),
+        ("factor = np.dtype('%s')", "f4", "i4"),
+        ("factor = np.%s", "add", "multiply"),
+        ("factor = np.zeros(4, '%s')", "f4", "i4"),
+        ("factor = np.zeros(%s)", "(2, 3)", "(3, 2)"),
+        ("a, b = [1], [2]; factor = %s, a, b", "a", "b"),
+        ("factor = (lambda n: lambda: n)(%s)", "2", "3"),
+        ("factor = types.SimpleNamespace(n=%s)", "2", "3"),
+        ("class C: _n = %s\nfactor = C", "2", "3"),
+        ("class C: pass\nfactor = C(); factor.n = %s", "2", "3"),
+        ("class C: __slots__ = 'n'\nfactor = C(); factor.n = %s", "2", "3"),
+        ("class C:\n def get(self): return self.n\nc = C(); c.n = %s; factor = c.get", "2", "3"),
+        ("class C(enum.Enum): N = %s\nfactor = C.N", "2", "3"),
+        ("import %s as factor", "math", "cmath"),
+    ],
+)
+def test_the_key_covers_every_kind_of_constant(source, one, other):
+    assert _key_of(source % one + READ) == _key_of(source % one + READ)
+    assert _key_of(source % one + READ) != _key_of(source % other + READ)
+
+
+def test_a_cached_kernel_follows_a_constant_in_lower_case(run):
+    for value in (2, 3):
+        assert run(factor="scale", first=f"scale = {value}")[-1] == str(2.0 * value)
+
+
+def test_the_key_ignores_docstrings_and_cached_results():
+    assert _key_of("def kernel(): 'One way.'") == _key_of("def kernel(): 'Another way.'")
+    source = f"class C:\n @functools.cached_property\n def n(self): return 2\nfactor = C(){READ}"
+    assert _key_of(source) == _key_of(source, "factor.n")
+
+
+def test_no_key_changes_as_kernels_are_compiled_and_run():
+    def keys():
+        return [digest(each, package="nopad") for each in (jit.Unit, jit.Routine, layer._forward)]
+
+    before = keys()
+    new = jit.serial(lambda x: x + 1)
+    new.build((numba.int64,))
+    del jit.units[new.name]
+    assert keys() == before
+
+
 def test_the_key_ignores_messages_comments_and_checks(run, tmp_path, monkeypatch):
     run()
     script = tmp_path / "kernel1.py"
@@ -194,7 +255,9 @@ def test_a_refusal_to_write_is_taken_at_once(tmp_path, monkeypatch):
 
 def test_the_architecture_is_that_of_the_process(run_python):
     other_host = "import platform; platform.machine = lambda: 'ARM64'"
-    code = f"{other_host}; from nopad.cpu import target; print(target.IS_X86, target.IS_ARM)"
+    code = (
+        f"{other_host}; from nopad.cpu.compiler import target; print(target.IS_X86, target.IS_ARM)"
+    )
     assert run_python("-c", code).split() == [
         str(cache.target.IS_X86),
         str(cache.target.IS_ARM),
