@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from types import (
     CodeType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -49,7 +50,7 @@ def digest(*roots: Any, package: str) -> str:
 def _parts(item: Any, packages: tuple[str, ...]) -> list[Any]:
     if isinstance(item, tuple | list):
         return [*item, len(item), type(item)] if hasattr(item, "_fields") else [*item, len(item)]
-    if isinstance(item):
+    if isinstance(item, dict | MappingProxyType):
         return [*item.items(), len(item)]
     if isinstance(item, set | frozenset):
         return [*sorted(map(repr, item)), len(item)]
