@@ -1,5 +1,4 @@
 import copy
-import importlib
 import inspect
 import math
 import pickle
@@ -169,24 +168,6 @@ def test_a_pickle_keeps_every_argument_and_names_nothing_internal(tiny_lm, rng):
     assert b"nopad.decoding." not in pickled
     assert pickle.loads(pickled)(logits, hotwords=["bb"]) == decoder(logits, hotwords=["bb"])
     assert decoder(logits, hotwords=None) == decoder(logits)
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        nopad.ctc_beam_search,
-        lambda logits: nopad.ctc_align(logits, Ragged.from_list([[2]])),
-        lambda logits: nopad.CTCStream().feed(logits.values),
-        lambda logits: CTCDecoder(LETTERS)(logits),
-        lambda logits: CTCDecoder(LETTERS).stream().feed(logits.values),
-        lambda logits: CTCDecoder(LETTERS).align(logits, ["a"]),
-    ],
-)
-def test_probabilities_get_a_warning(call):
-    importlib.import_module("torch._dynamo")  # which adds a frame to each call
-    with pytest.warns(UserWarning, match="looks like probabilities") as caught:
-        call(Ragged.from_list([softmax(spoken("ab", LETTERS), 1)]))
-    assert [warning.filename for warning in caught] == [__file__]
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from nopad.ops.beam.cpu.steps import Search
 from nopad.ops.beam.cpu.stream import Stream
 from nopad.ops.beam.cpu.trie import OUTSIDE
 from nopad.ops.beam.cpu.words import NO_HOTWORDS, NO_MODEL, USUAL_LETTERS, Scorer, Weights
-from nopad.ops.ctc.checks import warn_of_probabilities
+from nopad.ops.ctc.checks import refuse_probabilities
 from nopad.tensors.arrays import Array
 from nopad.tensors.checks import check_pickle_version
 from nopad.tensors.ragged import Ragged, check_ragged, shape_of
@@ -140,8 +140,8 @@ class CTCDecoder:
         """
         op, vocabulary = "CTCDecoder", self._vocabulary
         check_ragged(op, "logits", logits)
-        warn_of_probabilities(op, scores := vocabulary.checked(op, logits.values))
         shape, search = shape_of(op, "logits.offsets", logits), self._search_for(op, hotwords)
+        refuse_probabilities(op, scores := vocabulary.checked(op, logits.values), shape.offsets)
         found = search_batch(scores, shape, search, self._n_best)
         return [[to_transcript(vocabulary, result) for result in results] for results in found]
 
@@ -167,8 +167,9 @@ class CTCDecoder:
         """
         op = "CTCDecoder.align"
         check_ragged(op, "logits", logits)
-        warn_of_probabilities(op, scores := self._vocabulary.checked(op, logits.values))
+        scores = self._vocabulary.checked(op, logits.values)
         shape, given = shape_of(op, "logits.offsets", logits), list(texts)
+        refuse_probabilities(op, scores, shape.offsets)
         if isinstance(texts, str) or not all(isinstance(text, str) for text in given):
             raise TypeError(f"{op}: texts must be a list of strings, one for each sequence.")
         if len(given) != shape.sequences:
@@ -220,8 +221,7 @@ class DecoderStream:
     def feed(self, logits: Array) -> None:
         """Take the next `(frames, classes)` scores."""
         op = "DecoderStream.feed"
-        warn_of_probabilities(op, scores := self._vocabulary.checked(op, logits))
-        self._stream.feed(op, scores)
+        self._stream.feed(op, self._vocabulary.checked(op, logits))
 
     @uncompiled
     def hypotheses(self) -> list[Transcript]:

@@ -7,7 +7,7 @@ from nopad.ops.beam.cpu.beam import Result, search_batch
 from nopad.ops.beam.cpu.slots import FRAME, LABEL, Pruning
 from nopad.ops.beam.cpu.steps import Search
 from nopad.ops.beam.cpu.stream import Stream
-from nopad.ops.ctc.checks import as_scores, warn_of_probabilities
+from nopad.ops.ctc.checks import as_scores, refuse_probabilities
 from nopad.tensors.arrays import Array, HostArray, is_torch, to_host, to_torch
 from nopad.tensors.checks import as_int
 from nopad.tensors.ragged import Ragged, check_ragged, shape_of
@@ -59,7 +59,7 @@ def ctc_beam_search(
     scores, blank = as_scores(op, logits.values, blank)
     beam, n_best = as_widths(op, beam, n_best)
     shape, device = shape_of(op, "logits.offsets", logits), device_of(scores)
-    warn_of_probabilities(op, scores := to_host(scores))
+    refuse_probabilities(op, scores := to_host(scores), shape.offsets)
     found = search_batch(scores, shape, Search(blank, Pruning(beam)), n_best)
     return [to_hypotheses(results, device) for results in found]
 
@@ -95,8 +95,7 @@ class CTCStream:
     def feed(self, logits: Array) -> None:
         """Take the next `(frames, classes)` scores."""
         scores, _ = as_scores("CTCStream.feed", logits, self._blank)
-        warn_of_probabilities("CTCStream.feed", on_host := to_host(scores))
-        self._stream.feed("CTCStream.feed", on_host)
+        self._stream.feed("CTCStream.feed", to_host(scores))
         self._device = device_of(scores)
 
     @uncompiled

@@ -1,7 +1,7 @@
 """The CTC loss, greedy decoding and forced alignment."""
 
 from nopad.ops.ctc.alignment import Alignment
-from nopad.ops.ctc.checks import as_scores, as_tokens, check_paired, warn_of_probabilities
+from nopad.ops.ctc.checks import as_scores, as_tokens, check_paired, refuse_probabilities
 from nopad.ops.ctc.cpu import viterbi
 from nopad.ops.ctc.definitions import GREEDY_DECODE, LOSS
 from nopad.tensors.arrays import (
@@ -123,7 +123,7 @@ def ctc_align(logits: Ragged, labels: Ragged, *, blank: int = 0) -> Alignment:
         shape_of(op, "logits.offsets", logits),
         shape_of(op, "labels.offsets", labels),
     )
-    warn_of_probabilities(op, on_host := to_host(scores))
+    refuse_probabilities(op, on_host := to_host(scores), shape.offsets)
     found = viterbi.align(on_host, shape, to_host(tokens), label_shape, blank)
     model = common_kind(scores, tokens)
     path, totals, spans, confidences = (like(array, model) for array in found)

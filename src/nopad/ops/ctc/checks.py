@@ -2,11 +2,16 @@
 
 from typing import Any
 
+import numpy as np
+
 from nopad.tensors.arrays import Array, HostArray
 from nopad.tensors.checks import as_floats, as_int, as_integers, check_shape, first_outside
 from nopad.tensors.offsets import sequence_of
 from nopad.tensors.ragged import Ragged, check_ragged
-from nopad.warning import warn_caller
+
+_MANY_SCORES = 8
+_ROUNDED = 0.02  # how far a frame's sum may be from 1, in half precision or from a text file
+_BITS_BEYOND_HALF = 2**13 - 1  # of a float32
 
 
 def as_scores(op: str, values: Any, blank: int) -> tuple[Array, int]:
@@ -23,19 +28,44 @@ def as_scores(op: str, values: Any, blank: int) -> tuple[Array, int]:
 
 
 def are_probabilities(scores: HostArray) -> bool:
-    """Judged by a few frames, which is enough: logits hardly ever sum to 1 with none below 0."""
-    if len(scores) == 0 or scores.shape[1] < 2 or not 0 <= scores[0, 0] <= 1:
+    """Whether every frame has no score below 0, and sums to 1. One-hot frames do."""
+    if len(scores) == 0 or scores.shape[1] < 2 or not 0 <= scores[0].min() <= 1:
         return False
-    some = scores[:: 1 + len(scores) // 16]
-    return bool(((some >= 0) & (some <= 1)).all() and (abs(some.sum(1) - 1) < 0.02).all())
+    if not 0 <= scores.min() <= scores.max() <= 1 + _ROUNDED:
+        return False
+    slack = _ROUNDED
+    if scores.size < _MANY_SCORES:  # so few logits might come near by chance
+        was_half = not (scores.astype(np.float32).view(np.int32) & _BITS_BEYOND_HALF).any()
+        slack = 2.0**-8 if was_half else 1e-6
+    return bool((abs(scores.sum(1) - 1) <= slack).all())
 
 
-def warn_of_probabilities(op: str, scores: HostArray) -> None:
-    if are_probabilities(scores):
-        warn_caller(
-            f"{op}: logits looks like probabilities, since its frames sum to 1. A second softmax "
-            "will flatten them and spoil the result. Pass their logarithm, or the raw scores."
-        )
+def refuse_probabilities(op: str, scores: HostArray, offsets: HostArray | None = None) -> None:
+    """Refuse a batch in which any sequence holds probabilities. Without offsets, there is one."""
+    if offsets is None:
+        if are_probabilities(scores):
+            raise _probabilities_error(op, "logits")
+        return
+    if len(scores) == 0:
+        return
+    # A first frame with a score below 0 clears its sequence, which is nearly always.
+    least = scores.take(offsets[:-1], 0, mode="clip").min(1)
+    for at in (least >= 0).nonzero()[0].tolist():
+        if are_probabilities(scores[offsets[at] : offsets[at + 1]]):
+            raise _probabilities_error(op, f"sequence {at} of logits")
+
+
+def refuse_probable_chunk(op: str, scores: HostArray, *, is_first: bool) -> None:
+    """A stream that began with logits may bring millions of tiny chunks, so those prove nothing."""
+    if is_first or scores.size >= _MANY_SCORES:
+        refuse_probabilities(op, scores)
+
+
+def _probabilities_error(op: str, what: str) -> ValueError:
+    return ValueError(
+        f"{op}: {what} holds probabilities: each frame sums to 1, with no score below 0. A second "
+        "softmax would flatten them. Pass their logarithm, or the scores before the softmax."
+    )
 
 
 def as_tokens(op: str, name: str, tokens: Ragged) -> Array:

@@ -14,6 +14,7 @@ from nopad.ops.beam.cpu.beam import Found, Result, new_found, report
 from nopad.ops.beam.cpu.slots import BEST_MARK, FRAMES, LABEL_MARK, MARKS, PREVIOUS, SIZE, Beam
 from nopad.ops.beam.cpu.steps import Search
 from nopad.ops.beam.cpu.words import NONE
+from nopad.ops.ctc.checks import refuse_probable_chunk
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.checks import check_pickle_version, check_shape
 
@@ -38,6 +39,7 @@ class Stream:
     def feed(self, op: str, logits: HostArray) -> None:
         with self._lock:
             check_shape(op, "logits", logits, "frames", self._classes)
+            refuse_probable_chunk(op, logits, is_first=self._room[FRAMES] == 0)
             self._classes = logits.shape[1]
             while len(logits := logits[_feed((self._room, self._marks, self._search), logits) :]):
                 self._reserve(min(len(logits), _RESERVED_FRAMES))
