@@ -346,12 +346,21 @@ def test_opacus_on_bags_with_offsets(mode):
 
 
 @tool("quantize_dynamic", but=["CRF", *WEIGHTLESS])
-@pytest.mark.parametrize("named", [False, True])
-def test_quantize_dynamic_says_what_it_skips(name, named):
+def test_quantize_dynamic_refuses_a_layer_that_it_would_skip(name):
     model = build(name)[0].float()
     kind = type(model.layer)
-    with pytest.warns(UserWarning, match=f"leaves nopad.nn.{kind.__name__} as it is.*to_torch"):
-        torch.ao.quantization.quantize_dynamic(model, {kind} if named else None)
+    requests = [{kind}, {"layer"}, {getattr(torch.nn, kind.__name__)}]
+    for request in requests + [None] * name.startswith(("LSTM", "GRU")):
+        with pytest.raises(
+            RuntimeError, match=f"leave nopad.nn.{kind.__name__} as it is.*to_torch"
+        ):
+            torch.ao.quantization.quantize_dynamic(model, request)
+
+
+def test_quantize_dynamic_takes_the_layers_around_ours():
+    model = torch.nn.ModuleList([nn.LSTM(3, 4), torch.nn.Linear(4, 2)])
+    small = torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
+    assert [bool(list(layer.parameters())) for layer in small] == [True, False]
 
 
 def test_quantize_dynamic_works_after_to_torch():

@@ -1,5 +1,6 @@
 """`Layer`: what every module here needs to pass for one of torch's own under torch's tools."""
 
+import traceback
 from typing import Any
 
 import torch
@@ -8,7 +9,6 @@ from torch.utils.hooks import BackwardHook
 
 from nopad.tensors.ragged import Ragged
 from nopad.tensors.torch_internals import OpenModule, show_to_fsdp
-from nopad.warning import warn_caller
 
 _OPACUS_MARK = "ft_compute_sample_grad"  # it sets this on each layer for which it has no rule
 
@@ -42,11 +42,8 @@ class Layer(OpenModule):
         return _through(hook.setup_output_hook, (result,))[0]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Quantisation sets this on every module, then swaps only the exact classes that it knows.
-        if name == "qconfig" and (remedy := self._how_to_quantize()):
-            warn_caller(
-                f"torch's quantisation leaves nopad.nn.{type(self).__name__} as it is. {remedy}"
-            )
+        if name == "qconfig":
+            self._refuse_quantisation(value)
         if name == _OPACUS_MARK:
             self._meet_opacus()
         if isinstance(value, torch.nn.Parameter):  # as `fully_shard` sets them
@@ -71,6 +68,23 @@ class Layer(OpenModule):
             return False
         functions = [getattr(hook, "func", hook) for hook in self._full_backward_hooks()[0]]
         return any("opacus." in str(getattr(each, "__module__", "")) for each in functions)
+
+    def _refuse_quantisation(self, qconfig: Any) -> None:
+        """Torch gives every module a `qconfig`, then swaps only the exact classes that it knows.
+
+        Asked for its own layer, it gives ours None. Only the request itself tells that apart from
+        one for the layers around ours, which is fine.
+        """
+        requests = (frame.f_locals.get("qconfig_dict") for frame, _ in traceback.walk_stack(None))
+        twins = [getattr(torch.nn, kind.__name__, None) for kind in type(self).__mro__]
+        request: dict[Any, Any] = next(filter(None, requests), {})
+        is_asked = qconfig is not None or any(request.get(twin) for twin in twins if twin)
+        if is_asked and (remedy := self._how_to_quantize()):
+            raise RuntimeError(
+                f"torch's quantisation would leave nopad.nn.{type(self).__name__} as it is. "
+                f"{remedy} Or name only the other layers, as in "
+                "quantize_dynamic(model, {torch.nn.Linear})."
+            )
 
     def _how_to_quantize(self) -> str | None:
         """None for a layer that nobody would expect to shrink."""
