@@ -257,6 +257,12 @@ def test_frozen_streams_on_the_device_and_pickles_none_of_it(case, rng, device):
     assert pickle.dumps(rnn) == stored
 
 
+def test_a_precision_that_the_device_lacks_is_refused(gpu):
+    rnn = nopad.nn.GRU(3, 4).freeze(precision="int8")
+    with pytest.raises(ValueError, match="precision='int8' is for the CPU"):
+        rnn.step(torch.ones(2, 3).to(gpu))
+
+
 def test_compat_stays_on_the_device(rng, device):
     def both(data, parameters, rows, weight, bias):
         settings = {"state_size": 2, "num_layers": 1, "mode": "lstm", "state_outputs": True}

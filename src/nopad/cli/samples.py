@@ -116,8 +116,9 @@ def _recurrent(make: Inputs, mode: str, projection: int = 0, **options: Any) -> 
 
 def _frozen(make: Inputs) -> Any:
     x, weights = make.rows(), _weights(make, "lstm")
-    for precision in PRECISIONS[1:]:  # for their kernels: a GPU's results would not be the same
-        nopad.FrozenRNN("lstm", weights, precision=precision)(x)
+    on_host = x.to("cpu") if is_torch(x.values) else x
+    for precision in PRECISIONS[1:]:  # for their kernels, which a GPU lacks
+        nopad.FrozenRNN("lstm", weights, precision=precision)(on_host)
     return nopad.FrozenRNN("lstm", weights).with_cells(x)
 
 

@@ -39,6 +39,7 @@ from nopad.cpu.simd import (
     minimum,
     splat,
     store,
+    sum_lanes,
     to_bits,
     where,
 )
@@ -69,7 +70,7 @@ class Format:
         """Turn each row, which is to be a column of the right operand, into words."""
         return matrix
 
-    def encode_row(self, values: Buffer, out: Buffer) -> None:
+    def encode_row(self, values: Buffer, out: Buffer) -> Any:
         """The same for the left operand. It may write a vector beyond the last word."""
 
     def begin(self, start: Callable[[], Vector], row: Trailer, column: Trailer) -> Vector:
@@ -89,6 +90,9 @@ class _Pairs(Format):
 
     word, per_word = np.int32, 2
 
+    def is_fused(self) -> bool:
+        return instructions.has_bfloat16_dot()
+
     def encode_weights(self, matrix: HostArray) -> HostArray:
         bits = matrix.view(np.uint32)
         halves = np.zeros((len(matrix), 2 * self.words(matrix.shape[1])), np.uint16)
@@ -106,7 +110,7 @@ class _Pairs(Format):
         repeated = coerce(word, words.kind)
         if instructions.has_bfloat16_dot():
             return instructions.dot_bfloat16_pairs(repeated, words, sums)
-        # The instruction's own order, so that any processor can test the code around it.
+        # The instruction's own order, so that every processor sums alike.
         sums = fma(from_bits(repeated & -0x10000), from_bits(words & -0x10000), sums)
         return fma(from_bits(repeated << 16), from_bits(words << 16), sums)
 
@@ -139,12 +143,20 @@ class _Quads(Format):
         out[:, -2], out[:, -1] = -rounded.sum(axis=1), scales.view(np.int32)
         return out.view(self.word)
 
-    def encode_row(self, values: Buffer, out: Buffer) -> None:
+    def encode_row(self, values: Buffer, out: Buffer, sizes: Buffer | None = None) -> Any:
+        """Round `values * sizes`, and return the sum of their squares."""
         count, step = values.size, values.lanes
         vectors = (count + (step - 1)) // step
-        low, high, nans = (Variable(splat(0, values)) for _ in range(3))
+
+        def read(number: Value) -> Vector:
+            place = number * step, count - number * step
+            x = load(values, *place)
+            return x if sizes is None else x * load(sizes, *place)
+
+        low, high, nans, squares = (Variable(splat(0, values)) for _ in range(4))
         with loop(vectors) as number:
-            x = load(values, number * step, count - number * step)
+            x = read(number)
+            squares.value = fma(x, x, squares.value)
             low.value, high.value = minimum(x, low.value), maximum(x, high.value)
             nans.value = from_bits(to_bits(nans.value) | to_bits(x - x))  # infinity counts too
         # 254 steps, and the zero rounded up: then no value can round to outside a byte.
@@ -154,11 +166,11 @@ class _Quads(Format):
         zero = (-lowest * inverse).apply("ceil") - 128 * instructions.HAS_SIGNED_BYTES
         shift = zero + 1.5 * 2**23  # adding this rounds, and leaves the byte in the low bits
         with loop(vectors) as number:
-            x = load(values, number * step, count - number * step)
-            quads = _as_words(to_bits(fma(x, inverse, shift)).astype(types.int8), out)
+            quads = _as_words(to_bits(fma(read(number), inverse, shift)).astype(types.int8), out)
             store(out, number * (step // 4), quads)
         out[self.words(count) - 2] = to_bits(shift) - to_bits(coerce(1.5 * 2**23, types.float32))
         out[self.words(count) - 1] = to_bits(where(any_lane(nans.value != 0), np.nan, scale))
+        return sum_lanes(squares.value)
 
     def begin(self, start: Callable[[], Vector], row: Trailer, column: Trailer) -> Vector:
         return (row(0) * column(0)).astype(types.int32)
@@ -172,12 +184,27 @@ class _Quads(Format):
         return fma(sums.astype(types.float32) * from_bits(column(1)), from_bits(row(1)), start())
 
 
+def feature_sizes(matrix: HostArray) -> HostArray:
+    """How large the weights of each input feature are, as a power of two that is 1 for most.
+
+    Training gives a small feature large weights. With the weights divided by these, and the input
+    multiplied, the product is the same, but no feature is lost in another's scale.
+    """
+    tiny, magnitudes = np.finfo(np.float32).tiny, abs(matrix)
+    # Every unit has the same say, however large its own weights are.
+    sizes = (magnitudes / magnitudes.max(axis=1, keepdims=True).clip(tiny)).mean(axis=0).clip(tiny)
+    exponents = np.log2(sizes)
+    return np.exp2(np.rint(exponents - np.median(exponents)).clip(-40, 40), dtype=np.float32)
+
+
 def _as_words(vector: Value, like: Buffer) -> Value:
     kind = VectorType(like.dtype, vector.lanes * vector.dtype.bitwidth // 32)
     return Value(kind, builder().bitcast(vector.code, ir_type(kind)))
 
 
 FLOAT, BFLOAT16, INT8 = Format(), _Pairs(), _Quads()
+FORMATS = {"full": FLOAT, "bfloat16": BFLOAT16, "int8": INT8}
+"""By the names that `precision=` takes."""
 
 
 def format_of(words: Buffer) -> Format:

@@ -10,14 +10,8 @@ import nopad.nn
 from nopad import FrozenRNN, Ragged
 from nopad.cpu.compiler import target
 from nopad.cpu.formats import BFLOAT16
-from nopad.ops.rnn import frozen
 from tests.ops.rnn.cases import Case, random_case
 from tests.table import as_numpy, assert_close, assert_same_bits, map_arrays
-
-
-@pytest.fixture(autouse=True)
-def _on_any_processor(monkeypatch):
-    monkeypatch.setattr(frozen, "USES_BFLOAT16", True)
 
 
 def _rounded(array):
@@ -62,13 +56,13 @@ def test_nan_stays_in_its_sequence():
     assert np.isnan(y.values).any(axis=1).tolist() == [False, True, False]
 
 
-def test_it_is_pickled_and_has_no_effect_where_it_cannot_pay(rng, monkeypatch):
-    module, x = nopad.nn.LSTM(3, 5), Ragged.from_lengths(rng.standard_normal((4, 3)), [4])
-    stored, narrow = pickle.dumps(module.freeze(precision="bfloat16")), as_numpy(x, "float32")
-    assert "precision='bfloat16'" in repr(pickle.loads(stored))
-    assert_same_bits(pickle.loads(stored)(x), module.freeze()(x))
-    monkeypatch.setattr(frozen, "USES_BFLOAT16", False)
-    assert_same_bits(pickle.loads(stored)(narrow), module.freeze()(narrow))
+def test_it_is_pickled_and_acts_on_any_dtype(rng):
+    module = nopad.nn.LSTM(3, 5).double()
+    x = Ragged.from_lengths(rng.standard_normal((4, 3), np.float32), [4])
+    rnn = pickle.loads(pickle.dumps(module.freeze(precision="bfloat16")))
+    assert "precision='bfloat16'" in repr(rnn)
+    assert_same_bits(rnn(as_numpy(x, "float64")), as_numpy(rnn(x), "float64"))
+    assert not np.array_equal(rnn(x)[0].values, module.freeze()(x)[0].values)
     with pytest.raises(ValueError, match="precision must be one of 'full', 'bfloat16', 'int8'"):
         module.freeze(precision="half")
 

@@ -11,18 +11,38 @@ import nopad.nn
 from nopad import FrozenRNN, Ragged
 from nopad.cpu import instructions
 from nopad.cpu.compiler import target
-from nopad.cpu.formats import INT8
+from nopad.cpu.formats import INT8, encoded, room_for
+from nopad.cpu.gemm import Rows, leading, multiply, padded, panel_width
+from nopad.cpu.runtime.call import allocate, entry
+from nopad.cpu.simd import flat
+from nopad.ops.rnn.cpu import rounding
 from tests.ops.rnn.cases import SINGLE_OPTIONS, Case, random_case
 from tests.table import as_numpy, as_torch, assert_close, assert_same_bits
 
 CASES = SINGLE_OPTIONS + [random_case(seed) for seed in range(20)]
 
 
+@entry
+def _multiply(call, x, panels, out):
+    rows, depth = x.shape
+    room, at = (
+        allocate(call, (rows, room_for(depth, panels)), panels),
+        allocate(call, (3, rows), np.int64),
+    )
+    for row in range(rows):
+        at[0, row], at[1, row], at[2, row] = row * depth, row * room.shape[1], row * out.shape[1]
+    left, length = encoded(Rows(flat(x), at[0], 0), rows, depth, Rows(flat(room), at[1], 0))
+    sums = Rows(flat(out), at[2], 0)
+    multiply(sums, sums, left, 1, panels, rows, length, leading(out.shape[1]))
+
+
 def _product(weight, x):
-    """`x @ weight.T`, as a layer that does nothing else."""
-    weights = {"weight_ih_l0": weight, "weight_hh_l0": np.zeros((len(weight),) * 2, np.float32)}
-    rnn = FrozenRNN("rnn_tanh", weights, precision="int8", candidate_activation="identity")
-    return rnn.step(np.asarray(x, np.float32))[0]
+    """`x @ weight.T`, with nothing between the format and the tile."""
+    x, units = np.asarray(x, np.float32), padded(len(weight), np.float32)
+    words = INT8.encode_weights(np.pad(weight, ((0, units - len(weight)), (0, 0))))
+    panels = words.reshape(-1, panel_width(np.float32), words.shape[1]).swapaxes(1, 2).ravel()
+    _multiply(x, panels, out := np.zeros((len(x), units), np.float32))
+    return out[:, : len(weight)]
 
 
 def _rounded_weights(weight):
@@ -96,13 +116,92 @@ def test_a_stream_has_the_same_bits_however_it_is_cut_and_shared(mode, rng, use_
     assert_same_bits(rnn(x), (x.with_values(np.concatenate(steps)), state))
 
 
+def _quiet_bands(x, weights, rng):
+    loudness = np.geomspace(1, 1e-4, x.shape[1])
+    weights["weight_ih_l0"] /= loudness
+    return rng.exponential(size=x.shape) * loudness
+
+
+def _loud_features_that_the_weights_do_not_show(x, weights, rng):
+    return x * np.geomspace(1, 300, x.shape[1])
+
+
+def _offsets_that_the_bias_cancels(x, weights, rng):
+    offsets = rng.normal(0, 100, x.shape[1])
+    weights["bias_ih_l0"] -= weights["weight_ih_l0"] @ offsets
+    return x + offsets
+
+
+def _bursts_that_only_some_units_hear(x, weights, rng):
+    weights["weight_ih_l0"][::2, 3] = 0
+    x[rng.random(len(x)) < 0.4, 3] *= 1000
+    return x
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        _quiet_bands,
+        _loud_features_that_the_weights_do_not_show,
+        _offsets_that_the_bias_cancels,
+        _bursts_that_only_some_units_hear,
+    ],
+)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("lstm", hidden=128, inputs=40),
+        Case("gru", hidden=70, inputs=100, layers=2),
+        Case("rnn_tanh", hidden=64, inputs=40),
+    ],
+    ids=str,
+)
+def test_input_features_of_any_size_keep_their_effect(case, change, rng, use_threads):
+    x, _, weights = case.sample(rng, [50, 3, 20])
+    x = x.with_values(change(x.values, weights, rng).astype(np.float32))
+    rnn = FrozenRNN(case.mode, weights, precision="int8")
+    y = rnn(x)[0]
+    assert abs(y.values - FrozenRNN(case.mode, weights)(x)[0].values).max() < 0.03
+    use_threads(3)
+    first, state = rnn(Ragged.from_list([x[0][:7]]))
+    assert_same_bits(
+        np.concatenate([first[0], rnn(Ragged.from_list([x[0][7:]]), state)[0][0]]), y[0]
+    )
+
+
+@pytest.mark.parametrize("spread", [(1e-4, 1), (1, 1e4)])
+@pytest.mark.parametrize(("mode", "projection"), [("rnn_relu", 0), ("lstm", 32)])
+def test_states_of_any_size_keep_their_effect(mode, projection, spread, rng):
+    """Units scaled by `sizes`, in a network that is otherwise the same."""
+    x, _, weights = Case(mode, hidden=64, layers=2, projection=projection).sample(rng, [40, 9])
+    exact, sizes = FrozenRNN(mode, weights)(x)[0], np.geomspace(*spread, projection or 64)
+    for name, weight in weights.items():
+        if name.startswith("weight_hr") or not projection:
+            weight *= sizes[:, None] if weight.ndim == 2 else sizes
+        if name.startswith(("weight_hh", "weight_ih_l1")):
+            weight /= sizes
+    y = FrozenRNN(mode, weights, precision="int8")(x)[0]
+    assert abs(y.values / sizes - exact.values).max() < 0.02 * abs(exact.values).max()
+
+
+@pytest.mark.parametrize("hidden", [256, 512])
+def test_ordinary_rows_never_take_floats(hidden, rng, monkeypatch):
+    weights = nopad.nn.LSTM(256, hidden).state_dict()
+    x = Ragged.from_lengths(rng.standard_normal((200, 256), np.float32), [150, 50])
+    y = FrozenRNN("lstm", weights, precision="int8")(x)
+    for name in ("INPUT_TOLERANCE", "STATE_TOLERANCE"):
+        monkeypatch.setattr(rounding, name, np.inf)
+    assert_same_bits(FrozenRNN("lstm", weights, precision="int8")(x), y)
+
+
 @pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf])
-def test_a_value_that_cannot_be_rounded_makes_nan_in_its_own_sequence_only(odd):
-    x, rnn = np.ones((6, 20), np.float32), nopad.nn.GRU(20, 5).freeze(precision="int8")
+def test_a_value_that_cannot_be_rounded_acts_as_in_floats_on_its_own_sequence_only(odd):
+    x, module = np.ones((6, 20), np.float32), nopad.nn.GRU(20, 5)
+    rnn = module.freeze(precision="int8")
     clean = rnn(Ragged.from_lengths(x, [1, 3, 2]))[0].values
     x[2, 17] = odd
-    y = rnn(Ragged.from_lengths(x, [1, 3, 2]))[0].values
-    assert np.isnan(y[2:4]).all()
+    y, exact = (it(Ragged.from_lengths(x, [1, 3, 2]))[0].values for it in (rnn, module.freeze()))
+    np.testing.assert_allclose(y, exact, atol=0.02)
     assert_same_bits(y[[0, 1, 4, 5]], clean[[0, 1, 4, 5]])
 
 

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nopad.cpu.formats import BFLOAT16, FLOAT, INT8
-from nopad.cpu.instructions import has_bfloat16_dot
+from nopad.cpu.formats import FORMATS, INT8
 from nopad.gpu.routing import on_gpu
 from nopad.ops.rnn.api import check_call, check_cells, run_layers
 from nopad.ops.rnn.cpu.stack import Stack, Widened
@@ -23,9 +22,8 @@ from nopad.tensors.checks import (
 from nopad.tensors.ragged import Ragged, check_ragged, shape_of, trusted
 from nopad.tensors.uncompiled import uncompiled
 
-PRECISIONS = ("full", "bfloat16", "int8")
+PRECISIONS = tuple(FORMATS)
 _PICKLE_VERSION = 1
-USES_BFLOAT16 = has_bfloat16_dot()  # tests set it, to emulate the instruction
 
 
 class FrozenRNN:
@@ -39,8 +37,7 @@ class FrozenRNN:
         weights: Named and shaped as in the `state_dict` of torch's module. They give the sizes,
             and the number of layers and directions.
         precision: Of the operands of the matrix products on a CPU: "full", "bfloat16" or "int8".
-            Gates and the state stay float32. "int8" needs no calibration. "bfloat16" has an effect
-            only on float32 input, and with AVX-512 BF16.
+            Gates and the state stay float32. "int8" needs no calibration. A GPU takes only "full".
         **options: reverse, preprojected, peepholes, cell_clip, clip_nan, proj_clip,
             proj_activation, gate_activation, candidate_activation, cell_activation, reset_after
             and update_keeps_state, as docs/rnn.md defines them.
@@ -142,18 +139,19 @@ class FrozenRNN:
         return y, cells, (h, c) if network.options.mode == "lstm" else h
 
     def _pack(self, dtype: Any) -> Any:
-        form, single = FLOAT, np.dtype(np.float32)
-        if self._precision == "int8" and dtype != single:
+        form, single = FORMATS[self._precision], np.dtype(np.float32)
+        if self._precision != "full" and dtype != single:
             return Widened(self._stacks.get(single) or self._pack(single))
-        if self._precision == "int8":
-            form = INT8
-        elif self._precision == "bfloat16" and dtype == single and USES_BFLOAT16:
-            form = BFLOAT16
         return self._stacks.setdefault(dtype, Stack(self._network, self._weights, dtype, form))
 
     def _run_on_gpu(
         self, x: Any, batch: Ragged | None, h: Any, c: Any, with_cells: bool
     ) -> tuple[Array, ...]:
+        if self._precision != "full":
+            raise ValueError(
+                f"FrozenRNN: precision={self._precision!r} is for the CPU, but x is on {x.device}. "
+                "Move x to the CPU, or freeze the network with precision='full'."
+            )
         import torch
 
         from nopad.ops.rnn.gpu import cudnn

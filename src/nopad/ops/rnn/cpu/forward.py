@@ -4,13 +4,13 @@ A run goes through its steps in *chunks* of a few dozen rows. The input product 
 in one piece, ahead of its steps, so a thin group still fills the tile.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nopad.cpu.compiler.jit import call_routine, inline, routine, subroutine
-from nopad.cpu.formats import encoded, room_for
-from nopad.cpu.gemm import Columns, Rows, multiply
+from nopad.cpu.formats import room_for
+from nopad.cpu.gemm import Columns, Rows
 from nopad.cpu.packing import clear
 from nopad.cpu.runtime.call import Call, allocate, flush_denormals
 from nopad.cpu.runtime.crew import NO_PART, Crew, first_part, next_part
@@ -19,6 +19,7 @@ from nopad.cpu.simd import flat, lanes, load, store
 from nopad.ops.rnn.cpu.layout import GRU_RESET_AFTER, GRU_RESET_BEFORE, Layout, Span, row_stride
 from nopad.ops.rnn.cpu.plan import Costs, Plan, make_plan
 from nopad.ops.rnn.cpu.pointwise import Step
+from nopad.ops.rnn.cpu.rounding import Left, left_of, of_direction, product, words_of
 from nopad.ops.rnn.cpu.runs import (
     Run,
     State,
@@ -33,7 +34,8 @@ from nopad.ops.rnn.cpu.weights import Packed
 from nopad.tensors.arrays import HostArray
 
 _CHUNK_ROWS = 96
-_PLACE, _X_AT, _RECORD_AT, _ROOM_AT, _STATE_AT, _ZERO = range(6)  # a worker's index vectors
+# A worker's index vectors. Three are spare.
+_PLACE, _X_AT, _RECORD_AT, _ROOM_AT, _STATE_AT, _ZERO, _SPARE = range(7)
 
 
 class Engine(NamedTuple):
@@ -61,7 +63,7 @@ class _Scratch(NamedTuple):
     stride: int
     # (slots, 2, sequences, width). Steps write the two in turn, as a crew still reads the last.
     states: HostArray
-    indices: HostArray  # (workers, 6, the most rows in a chunk)
+    indices: HostArray  # (workers, 9, the most rows in a chunk)
     room: HostArray  # for the left operands, in the format of the weights
 
 
@@ -70,7 +72,7 @@ def run_forward(call: Call, engine: Engine, weights: Packed, batch: Batch) -> No
     if not len(batch.order):
         return
     flush_denormals(call)
-    layout, x, words = engine.layout, batch.x, weights.matrices[0]
+    layout, x, words = engine.layout, batch.x, words_of(weights.matrices[0])
     team, plan = make_plan(call, engine.costs, batch.offsets, batch.order)
     capacity = max(min(_CHUNK_ROWS, len(x)), plan.largest)
     records, stride = flat(batch.tape), batch.tape.shape[2]
@@ -81,7 +83,7 @@ def run_forward(call: Call, engine: Engine, weights: Packed, batch: Batch) -> No
     states = allocate(call, (plan.slots, 2, plan.largest, state_stride), x)
     room_stride = room_for(max(layout.inputs, layout.hidden, layout.outputs), words)
     room = allocate(call, (team.size, capacity, room_stride), words)
-    indices = allocate(call, (team.size, 6, capacity), np.int64)
+    indices = allocate(call, (team.size, _SPARE + 3, capacity), np.int64)
     scratch = _Scratch(records, stride, states, indices, room)
     run(team, _run_task, len(plan.boards) * plan.crew, engine, weights, batch, plan, scratch)
 
@@ -92,10 +94,11 @@ class _Worker(NamedTuple):
     layout: Layout
     stages: tuple[int, int]
     run: Run
-    matrices: tuple[HostArray, HostArray, HostArray]
+    matrices: tuple[Any, Any, Any]  # panels, or `Guarded`
     step: Step  # with the rows of a whole chunk
     zeros: HostArray
     room: Rows
+    spare: HostArray
 
 
 @inline
@@ -129,7 +132,11 @@ def _run_task(
         is_taped,
     )
     w_ih, w_hh, second = weights.matrices
-    matrices = w_ih[direction], w_hh[direction], second[direction]
+    matrices = (
+        of_direction(w_ih, direction),
+        of_direction(w_hh, direction),
+        of_direction(second, direction),
+    )
     worker = _Worker(
         layout,
         engine.stages,
@@ -138,6 +145,7 @@ def _run_task(
         chunk,
         indices[_ZERO],
         Rows(flat(room), indices[_ROOM_AT], 0),
+        indices[_SPARE:],
     )
 
     blocks, first = (layout.out_block, layout.state_width), 0
@@ -191,9 +199,9 @@ def _project(
             clear(gates.data, gates.at[i] + used, stride - used)
     if layout.inputs:
         columns = Columns(units[0], units[1], layout.gates, layout.block, False)
-        left, depth = encoded(source, count, layout.inputs, w.room)
+        left = left_of(w.matrices[0], source, count, layout.inputs, w.room)
         bias = Rows(w.step.vectors, w.zeros, 0)
-        multiply(gates, bias, left, 1, w.matrices[0], count, depth, columns)
+        product(gates, bias, left, w.matrices[0], columns, w.spare)
         return
     for i in range(count):
         for gate in range(layout.gates):
@@ -216,20 +224,18 @@ def _run_steps(w: _Worker, crew: Crew, goal: int, first: int, last: int) -> int:
             goal += crew.size
             part = first_part(crew, goal)
             while part != NO_PART:
-                left, depth = encoded(old, 0 if stage else live, layout.outputs, w.room)
+                left = left_of(w.matrices[1], old, 0 if stage else live, layout.outputs, w.room)
                 if stage == 0:
                     units = units_of(part, crew.size, layout.block, y)
                     columns = Columns(
                         units[0], units[1], layout.recurrent_gates, layout.block, is_odd
                     )
-                    multiply(gates, gates, left, 1, w.matrices[1], live, depth, columns)
+                    product(gates, gates, left, w.matrices[1], columns, w.spare)
                     if w.stages[0]:
                         call_routine(w.stages[0], layout, step, units)
                 if stage == layout.stages - 1 and w.stages[1]:
                     units = units_of(part, crew.size, layout.out_block, y)
-                    _second_product(
-                        w, gates, left, depth, live, Columns(units[0], units[1], 1, 0, is_odd)
-                    )
+                    _second_product(w, gates, left, live, Columns(units[0], units[1], 1, 0, is_odd))
                     call_routine(w.stages[1], layout, step, units)
                 part = next_part(crew, goal)
         done += live
@@ -237,15 +243,13 @@ def _run_steps(w: _Worker, crew: Crew, goal: int, first: int, last: int) -> int:
 
 
 @inline
-def _second_product(
-    w: _Worker, gates: Rows, left: Rows, depth: int, live: int, columns: Columns
-) -> None:
+def _second_product(w: _Worker, gates: Rows, left: Left, live: int, columns: Columns) -> None:
     """`left` is h, as the first product read it."""
     layout, at = w.layout, w.layout.aux
     if layout.cell != GRU_RESET_AFTER:
-        left, depth = encoded(Rows(gates.data, gates.at, at), live, layout.hidden, w.room)
+        left = left_of(w.matrices[2], Rows(gates.data, gates.at, at), live, layout.hidden, w.room)
         at = 2 * layout.block if layout.cell == GRU_RESET_BEFORE else layout.projected
     out = Rows(gates.data, gates.at, at)
     # The GRU that resets first adds to its n. The others fill a block from its bias.
     start = out if layout.cell == GRU_RESET_BEFORE else Rows(w.step.vectors, w.zeros, at)
-    multiply(out, start, left, 1, w.matrices[2], live, depth, columns)
+    product(out, start, left, w.matrices[2], columns, w.spare)

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.formats import Format
+from nopad.cpu.formats import FLOAT, INT8, Format
 from nopad.cpu.gemm import padded
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, entry, run_entry
+from nopad.ops.rnn.cpu import rounding
 from nopad.ops.rnn.cpu.forward import Batch, Engine, run_forward
 from nopad.ops.rnn.cpu.layer import engine_of
-from nopad.ops.rnn.cpu.layout import Layout
+from nopad.ops.rnn.cpu.layout import LSTM_PROJECTED, Layout
 from nopad.ops.rnn.cpu.runs import State
 from nopad.ops.rnn.cpu.weights import Packed, by_direction, pack_for_forward
 from nopad.ops.rnn.shapes import Network, layers_of, state_shapes
@@ -30,7 +31,10 @@ class Stack:
         for number, (layer, names) in enumerate(layers_of(network)):
             engine = engine_of(layer, dtype, form)
             own = [weights[name].astype(dtype, copy=False) for name in names]
-            packed = _packed(engine.layout, layer, own, form)
+            if form is INT8:
+                packed = _guarded(engine.layout, layer, own, is_first=number == 0)
+            else:
+                packed = _packed(engine.layout, layer, _encoded(layer, own, form), form)
             self._layers.append((engine, packed, number * network.directions))
         (self._states, _, self._h_width), (_, _, self._c_width) = state_shapes(network, 0)
         self._y_width, self._cells_width = (
@@ -88,14 +92,40 @@ def _one_step_each(streams: int) -> Shape:
     return Shape("FrozenRNN.step", "offsets", np.arange(streams + 1), streams)
 
 
-def _packed(layout: Layout, layer: Network, weights: list[HostArray], form: Format) -> Packed:
-    """Packing only moves words, so it takes those of any format for floats."""
-    dtype = weights[0].dtype
-    encoded = [
-        form.encode_weights(weight).view(dtype) if role in _MATRICES else weight
-        for role, weight in zip(list(layer.roles()) * layer.directions, weights, strict=True)
+def _roles(layer: Network) -> list[str]:
+    return list(layer.roles()) * layer.directions
+
+
+def _encoded(layer: Network, weights: list[HostArray], form: Format) -> list[HostArray]:
+    return [
+        form.encode_weights(weight).view(weight.dtype) if role in _MATRICES else weight
+        for role, weight in zip(_roles(layer), weights, strict=True)
     ]
-    directions = by_direction(layout, layer, encoded)
+
+
+def _guarded(layout: Layout, layer: Network, weights: list[HostArray], is_first: bool) -> Packed:
+    encoded, guards = list(weights), {role: list[Any]() for role in _MATRICES}
+    for number, role in enumerate(_roles(layer)):
+        if role in _MATRICES:
+            tolerance = rounding.STATE_TOLERANCE
+            if is_first and role == "weight_ih":
+                tolerance = rounding.tolerance_for_input(layer.inputs, layer.hidden)
+            words, *guard = rounding.rounded(weights[number], tolerance)
+            encoded[number] = words.view(np.float32)
+            guards[role].append(guard)
+    small, floats = _packed(layout, layer, encoded, INT8), _packed(layout, layer, weights, FLOAT)
+    roles = "weight_ih", "weight_hh", "weight_hr" if layout.cell == LSTM_PROJECTED else "weight_hh"
+    matrices = []
+    for role, *panels in zip(roles, small.matrices, floats.matrices, strict=True):
+        # A product that the layer lacks has no panels, so any guard will do for it.
+        sizes, noise = map(np.stack, zip(*(guards[role] or guards["weight_hh"]), strict=True))
+        matrices.append(rounding.Guarded(panels[0], panels[1], sizes, noise))
+    return Packed(tuple(matrices), floats.vectors)
+
+
+def _packed(layout: Layout, layer: Network, encoded: list[HostArray], form: Format) -> Packed:
+    """Packing only moves words, so it takes those of any format for floats."""
+    dtype, directions = encoded[0].dtype, by_direction(layout, layer, encoded)
     sizes = [len(m) * padded(m.shape[1], dtype) * m.shape[2] for m in directions[0].matrices]
     matrices = tuple(memory.aligned((layer.directions, size), dtype) for size in sizes)
     vectors = memory.aligned((layer.directions, layout.saved + 3 * layout.block), dtype)

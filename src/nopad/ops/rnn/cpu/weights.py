@@ -29,7 +29,7 @@ class Weights(NamedTuple):
 class Packed(NamedTuple):
     """Each array has a row per direction."""
 
-    matrices: tuple[HostArray, ...]
+    matrices: tuple[Any, ...]  # panels, or in int8 `rounding.Guarded`
     vectors: HostArray  # a record's starting values up to `saved`, then the peepholes
 
 
