@@ -1,6 +1,11 @@
 """Random back-off models as dicts, their ARPA text, and their scores by the definition."""
 
+import contextlib
+import os
+import threading
 from pathlib import Path
+
+import pytest
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -37,3 +42,24 @@ def scores_by_definition(model, words, begin=True, end=True):
     known = [word if (word,) in model else "<unk>" for word in words]
     text = ("<s>",) * begin + tuple(known) + ("</s>",) * end
     return [score(text[: at + 1]) for at in range(begin, len(text))]
+
+
+@contextlib.contextmanager
+def piped(data):
+    """The path of a pipe, as from `<(xzcat lm.xz)`, whose first bytes are written one by one."""
+    if not os.path.isdir("/dev/fd"):
+        pytest.skip("needs a path for a pipe")
+    reader, writer = os.pipe()
+
+    def write():
+        with contextlib.suppress(BrokenPipeError), open(writer, "wb") as file:
+            for part in (data[:1], data[1:2], data[2:]):
+                file.write(part)
+                file.flush()
+
+    (thread := threading.Thread(target=write)).start()
+    try:
+        yield f"/dev/fd/{reader}"
+    finally:
+        os.close(reader)
+        thread.join()

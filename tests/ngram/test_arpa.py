@@ -8,7 +8,7 @@ import pytest
 
 from nopad.decoding import NgramModel
 from nopad.io import FormatError
-from nopad.ngram import arpa
+from nopad.ngram import arpa, source
 from tests.ngram.arpa_files import SAMPLES, arpa_text, random_model, scores_by_definition
 
 CLEAN = (SAMPLES / "srilm-style.arpa").read_bytes()
@@ -46,6 +46,7 @@ SAVED = {
     "two gzip members": gzip.compress(CLEAN[:300]) + gzip.compress(CLEAN[300:]),
     "CRLF": CLEAN.replace(b"\n", b"\r\n"),
     "byte-order mark": b"\xef\xbb\xbf" + CLEAN.lstrip(),
+    "byte-order mark on a blank line": b"\xef\xbb\xbf\n" + CLEAN,
     "spaces": CLEAN.replace(b"\t", b"   "),
     "tabs": CLEAN.replace(b" ", b"\t"),
     "padded lines": CLEAN.replace(b"\n", b" \t\n  "),
@@ -80,7 +81,8 @@ def test_words_are_parted_by_ascii_blanks_only(load, rng):
         "x" * 99,
     ]
     model = random_model(rng, 3, words)
-    assert load(arpa_text(model)).scores(words).tolist() == scores_by_definition(model, words)
+    lm, expected = load(arpa_text(model)), scores_by_definition(model, words)
+    assert lm.scores(words).tolist() == lm.scores(" \t\r\n".join(words)).tolist() == expected
 
 
 def test_a_model_without_sentence_marks_takes_no_account_of_them(load):
@@ -88,9 +90,14 @@ def test_a_model_without_sentence_marks_takes_no_account_of_them(load):
     assert lm.scores("a b a").tolist() == [-1, -0.25, -1, 0]
 
 
-def test_unk_in_capitals_is_an_ordinary_word_beside_unk(load):
-    lm = load(arpa_text({("<UNK>",): (-1, 0), ("<unk>",): (-2, 0)}))
-    assert lm.scores("<UNK> new", end=False).tolist() == [-1, -2]
+@pytest.mark.parametrize("in_bigram", ["<unk>", "<UNK>"])
+@pytest.mark.parametrize("listed", ["", "<unk>", "<UNK>", "<unk> <UNK>", "<UNK> <unk>"])
+def test_both_spellings_of_unk_are_one_word(listed, in_bigram, load):
+    unknown = {(word,): (-2 - at, -0.5) for at, word in enumerate(listed.split())}
+    lm = load(arpa_text({**unknown, ("a",): (-1, 0), ("a", in_bigram): (-0.25, 0)}))
+    alone, backoff = [(-100, 0), *unknown.values()][-1]
+    for word in ("<unk>", "<UNK>", "new"):
+        assert lm.scores([word, "a", word], end=False).tolist() == [alone, backoff - 1, -0.25]
 
 
 def test_a_probability_rounded_to_above_1_is_1(load):
@@ -167,7 +174,7 @@ def test_a_long_load_shows_progress_and_holds_one_block(load, monkeypatch, caplo
     load(CLEAN.replace(b"\n", b" " * 50_000 + b"\n"))  # 2.5 MB
     assert "Loading" not in caplog.text
     monkeypatch.setattr(arpa, "_BLOCK_BYTES", 1 << 16)
-    monkeypatch.setattr(arpa, "_SECONDS_PER_REPORT", 0)
+    monkeypatch.setattr(source, "_SECONDS_PER_REPORT", 0)
     tracemalloc.start()
     NgramModel.load(tmp_path / "model")
     peak = tracemalloc.get_traced_memory()[1]

@@ -1,4 +1,4 @@
-"""KenLM's binary files: mapped where they lie, and damaged."""
+"""KenLM's binary files: mapped or copied, and damaged."""
 
 import mmap
 import struct
@@ -22,8 +22,7 @@ TEXT = " ".join(NGRAMS[::20])
 @pytest.fixture
 def load(tmp_path):
     def load(data):
-        (path := tmp_path / "model").unlink(missing_ok=True)  # an earlier model may map it
-        path.write_bytes(data)
+        (path := tmp_path / "model").write_bytes(data)
         return NgramModel.load(path)
 
     return load
@@ -34,8 +33,20 @@ def _changed(data, at, new):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_file_is_mapped(name):
-    assert isinstance(NgramModel.load(SAMPLES / name)._ngrams.data.base.obj, mmap.mmap)
+def test_a_read_only_file_is_mapped(name, tmp_path):
+    (path := tmp_path / name).write_bytes(FILES[name])
+    path.chmod(0o444)
+    lm = NgramModel.load(path)
+    assert isinstance(lm._ngrams.data.base.obj, mmap.mmap)
+    assert lm.scores(TEXT).tolist() == NgramModel.load(SAMPLES / name).scores(TEXT).tolist()
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_model_outlives_the_rewriting_of_its_file(name, load, tmp_path):
+    lm = load(FILES[name])
+    before = lm.scores(TEXT).tolist()
+    (tmp_path / "model").write_bytes(bytes(len(FILES[name])))
+    assert lm.scores(TEXT).tolist() == before
 
 
 @pytest.mark.parametrize("name", ["probing.bin", "trie.bin"])

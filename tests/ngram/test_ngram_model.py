@@ -1,5 +1,6 @@
 """`NgramModel` against KenLM's scores, from every kind of file."""
 
+import gzip
 import json
 import pickle
 
@@ -7,7 +8,9 @@ import numpy as np
 import pytest
 
 from nopad.decoding import NgramModel
-from tests.ngram.arpa_files import SAMPLES
+from nopad.io import FormatError
+from nopad.ngram import source
+from tests.ngram.arpa_files import SAMPLES, piped
 
 RECORDED = json.loads((SAMPLES / "scores.json").read_text("utf-8"))
 FILES = ["small.arpa", "probing.bin", "trie.bin", "trie-quantized.bin"]
@@ -39,6 +42,25 @@ def test_a_pickle_needs_no_file(name, tmp_path):
     assert b"nopad.decoding." not in pickled
     expected = NgramModel.load(SAMPLES / name).scores(TEXT)
     np.testing.assert_array_equal(pickle.loads(pickled).scores(TEXT), expected)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_may_come_through_a_pipe(name, pack, monkeypatch, caplog):
+    monkeypatch.setattr(source, "_SECONDS_PER_REPORT", 0)
+    data = pack((SAMPLES / name).read_bytes())
+    with piped(data) as path:
+        scores = NgramModel.load(path).scores(TEXT)
+    assert f"Loading {path}: 0 MB" in caplog.messages
+    np.testing.assert_array_equal(scores, NgramModel.load(SAMPLES / name).scores(TEXT))
+    with piped(data[:-20]) as path, pytest.raises(FormatError, match=r"truncated|line \d"):
+        NgramModel.load(path)
+
+
+def test_a_model_too_large_for_the_machine_is_refused_from_its_header():
+    header = b"\\data\\\nngram 1=99999999999999999\n\\1-grams:\n"
+    with piped(header) as path, pytest.raises(MemoryError, match="does not fit"):
+        NgramModel.load(path)
 
 
 @pytest.mark.parametrize("name", FILES)

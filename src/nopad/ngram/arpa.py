@@ -1,29 +1,25 @@
 """Reading an ARPA file, a block at a time, into hash tables that its header gives the size of."""
 
-import codecs
-import gzip
-import logging
-import os
 import re
-import time
-import zlib
-from io import BufferedReader
+from collections.abc import Callable
 from typing import NoReturn
 
 import numpy as np
 
 from nopad.ngram import arpa_entries as entries
+from nopad.ngram.source import Source
 from nopad.ngram.tables import Level, Ngrams, make_ngrams
+from nopad.tensors.arrays import HostArray
 from nopad.tensors.errors import FormatError
 from nopad.tensors.limits import check_fits
+from nopad.tensors.text import ENCODING
 
 _BLOCK_BYTES = 4 << 20
 _LONGEST_LINE = 1 << 20
-_SECONDS_PER_REPORT = 2.0
-_BEST_COMPRESSION = 1032  # of gzip
 _COUNT = re.compile(rb"ngram\s+(\d{1,9})\s*=\s*(\d{1,18})")
 _WORD = re.compile(r"^[ \t\r]*[^ \t\r\n]+[ \t\r]+([^ \t\r\n]+)", re.MULTILINE)
-_MISSING_UNKNOWN = b"-100 <unk>\n"  # as KenLM scores it
+_UNKNOWN = "<unk>", "<UNK>"
+_MISSING_UNKNOWN = -100  # as KenLM scores it
 _FAULTS = {
     entries.BAD_PROBABILITY: "it must start with a log10 probability, a number of 0 or less",
     entries.BAD_BACKOFF: "only a back-off weight may follow the words of a {length}-gram",
@@ -34,39 +30,22 @@ _FAULTS = {
     entries.SURPLUS: "the header announces only {count} {length}-grams, and this is one more",
 }
 
-_log = logging.getLogger("nopad")
-
 
 class _Text:
     """A cursor over a file's lines. `block` holds whole lines, and `at` starts line `line`."""
 
-    def __init__(self, file: BufferedReader) -> None:
-        is_gzipped = file.peek(2).startswith(b"\x1f\x8b")
-        self._file, self._size = file, os.fstat(file.fileno()).st_size
-        self._stream = gzip.GzipFile(fileobj=file) if is_gzipped else file
-        self._reported = time.monotonic()
-        self.most_bytes = self._size * (_BEST_COMPRESSION if is_gzipped else 1)
+    def __init__(self, source: Source) -> None:
+        self._source = source
         self.block, self.at, self.line = b"", 0, 1
-        self._read_block()
-        self.block = self.block.removeprefix(codecs.BOM_UTF8)
 
     def _read_block(self) -> None:
-        try:
-            block, rest = self._stream.read(_BLOCK_BYTES), self._stream.readline(_LONGEST_LINE)
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise FormatError(
-                f"its gzip data is truncated or damaged before byte {self._file.tell()}: {error}."
-            ) from None
+        block, rest = self._source.read(_BLOCK_BYTES), self._source.rest_of_line(_LONGEST_LINE)
         if len(rest) == _LONGEST_LINE:
             line = self.line + block.count(b"\n")
             raise FormatError(f"line {line} is too long for an ARPA file.")
         self.block, self.at = block + rest, 0
         if block and not self.block.endswith(b"\n"):
             self.block += b"\n"
-        if rest and time.monotonic() - self._reported >= _SECONDS_PER_REPORT:
-            # A warning, since Python shows nothing less by default.
-            _log.warning("Loading %s: %d%%", self._file.name, 100 * self._file.tell() / self._size)
-            self._reported = time.monotonic()
 
     def has_more(self) -> bool:
         if self.at == len(self.block):
@@ -95,19 +74,22 @@ class _Text:
         raise FormatError(f"line {self.line} is {line[:80].decode(errors='replace')!r}: {cause}.")
 
 
-def read_arpa(file: BufferedReader) -> tuple[Ngrams, list[str]]:
-    text = _Text(file)
-    counts = _read_counts(text)
+def read_arpa(source: Source, listing: list[HostArray] | None) -> tuple[Ngrams, list[str]]:
+    """The tables hold only hashes. `listing` gains the ids of the 2-grams, 3-grams and so on."""
+    text = _Text(source)
+    counts = _read_counts(text, source.most_bytes)
     ngrams, words = _empty_tables(counts), list[str]()
-    vocabulary = np.zeros(2 * (counts[0] + 1) * entries.WORD_SLOT_BYTES, np.uint8)
-    ids = np.empty(len(counts), np.int64)
+    vocabulary = np.zeros(2 * (counts[0] + 2) * entries.WORD_SLOT_BYTES, np.uint8)
+    ids, listed = np.empty(len(counts), np.int64), np.empty((0, 1), np.int32)
 
     def parse(block: bytes, at: int, length: int, done: int, count: int) -> tuple[int, ...]:
         data = np.frombuffer(block, np.uint8)
-        return entries.parse_entries(data, at, ngrams, length, done, count, vocabulary, ids)
+        return entries.parse_entries(data, at, ngrams, length, done, count, vocabulary, ids, listed)
 
     for length, count in enumerate(counts, 1):
         text.expect(f"\\{length}-grams:")
+        if listing is not None and length > 1:
+            listing.append(listed := np.empty((count, length), np.int32))
         done = 0
         while text.peek()[:1] not in (b"", b"\\"):
             end, lines, done, fault = parse(text.block, text.at, length, done, count)
@@ -122,28 +104,40 @@ def read_arpa(file: BufferedReader) -> tuple[Ngrams, list[str]]:
                 text.refuse(_FAULTS[fault].format(length=length, count=count))
         if done < count:
             text.refuse(f"the header announces {count} {length}-grams, but there are {done}")
-        if length == 1 and "<unk>" not in words:
-            if "<UNK>" in words:
-                words[words.index("<UNK>")] = "<unk>"
-            else:
-                parse(_MISSING_UNKNOWN, 0, 1, count, count + 1)
-                words.append("<unk>")
+        if length == 1:
+            _join_unknowns(ngrams, words, vocabulary, parse)
     text.expect("\\end\\")
     if text.peek():  # which also takes gzip to its checksum
         text.refuse("nothing may follow \\end\\")
     return ngrams, words
 
 
-def _read_counts(text: _Text) -> list[int]:
-    if text.peek().startswith((b"iARPA", b"qARPA")):
-        text.refuse("this is IRSTLM's own format. Convert it with compile-lm --text=yes")
-    while (line := text.peek()) != b"\\data\\":
-        if b"\r" in line and b"\\data\\" in line:
+def _join_unknowns(
+    ngrams: Ngrams, words: list[str], vocabulary: HostArray, parse: Callable[..., object]
+) -> None:
+    """As in KenLM, both spellings are one word, with the weights of the later."""
+    weights = ngrams.data[: 8 * (len(words) + 1)].view(np.float32).reshape(-1, 2)
+    found = sorted(words.index(spelling) for spelling in _UNKNOWN if spelling in words)
+    first, last = (found[0], found[-1]) if found else (len(words), len(words))
+    kept = weights[last].copy() if found else (_MISSING_UNKNOWN, 0)
+    for spelling in _UNKNOWN:
+        if spelling not in words:
+            parse(f"0 {spelling}\n".encode(), 0, 1, first, first + 1)
+    ids = vocabulary.view(np.int32)[2::3]
+    ids[ids == last], weights[first] = first, kept
+    words[first : first + 1] = words[last : last + 1] = ["<unk>"]
+
+
+def _read_counts(text: _Text, most_bytes: float) -> list[int]:
+    while (line := text.peek().decode(ENCODING, "replace")) != "\\data\\":
+        if line.startswith(("iARPA", "qARPA")):
+            text.refuse("this is IRSTLM's own format. Convert it with compile-lm --text=yes")
+        if "\r" in line and "\\data\\" in line:
             raise FormatError("its lines end in a bare carriage return. Save it with line feeds.")
-        if not line:
+        if not text.peek():
             raise FormatError(
-                f"it is neither a KenLM binary nor an ARPA file in UTF-8: none of its "
-                f"{text.line - 1} lines is \\data\\."
+                f"it is neither a KenLM binary nor an ARPA file in UTF-8, gzipped or not: none of "
+                f"its {text.line - 1} lines is \\data\\."
             )
         text.skip()
     text.skip()
@@ -153,7 +147,7 @@ def _read_counts(text: _Text) -> list[int]:
         if not match or int(match[1]) != len(counts) + 1:
             text.refuse(f"'ngram {len(counts) + 1}=' and a count were expected")
         counts.append(int(match[2]))
-        if 4 * sum(counts) > text.most_bytes:
+        if 4 * sum(counts) > most_bytes:
             text.refuse("the file is too short for so many, so it is truncated or damaged")
         text.skip()
     return counts

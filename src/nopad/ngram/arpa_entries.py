@@ -30,10 +30,12 @@ def parse_entries(
     expected: int,
     vocabulary: HostArray,
     ids: HostArray,
+    listed: HostArray,
 ) -> tuple[int, int, int, int]:
     """Store n-grams of one length, up to a line that starts with a backslash or has a fault.
 
     Returns where it stopped, the lines that it passed, the entries now done, and the fault.
+    Unless `listed` is empty, each entry's ids go into its row there.
     """
     lines = 0
     while at < len(text):
@@ -46,6 +48,9 @@ def parse_entries(
             first, fault = _parse_entry(text, first, ngrams, length, done, vocabulary, ids)
             if fault != FINE:
                 return at, lines, done, fault
+            if len(listed):
+                for position in range(length):
+                    listed[done, position] = ids[position]
             done += 1
         at, lines = first + 1, lines + 1
     return at, lines, done, FINE
@@ -92,13 +97,21 @@ def _parse_entry(
 
 
 @inline
+def place_of(ngrams: Ngrams, length: int, ids: HostArray) -> tuple[int, int]:
+    """Where an n-gram's slot is, or would be, and its key. A 1-gram's slot holds no key."""
+    level, key = level_of(ngrams, length - 1), int(ids[length - 1])
+    if length == 1:
+        return level.start + key * level.width, key
+    for back in range(1, length):
+        key = extend_key(key, ids[length - 1 - back])
+    return find_slot(ngrams.data, level.start, level.size, level.width, key), key
+
+
+@inline
 def _store(ngrams: Ngrams, length: int, ids: HostArray, probability: float, backoff: float) -> int:
-    data, level, key = ngrams.data, level_of(ngrams, length - 1), int(ids[length - 1])
-    at = level.start + key * level.width
+    data = ngrams.data
+    at, key = place_of(ngrams, length, ids)
     if length > 1:
-        for back in range(1, length):
-            key = extend_key(key, ids[length - 1 - back])
-        at = find_slot(data, level.start, level.size, level.width, key)
         if read_at(data, at, np.int64) != 0:
             return REPEATED
         write_at(data, at, np.int64, key)

@@ -1,4 +1,4 @@
-"""Mapping a binary file of KenLM's, in format version 5.
+"""Reading a binary file of KenLM's, in format version 5.
 
 Its parts follow each other with no index, so each size is worked out from the header: the header,
 the hashes of the words, any quantisation tables, the n-grams of each length, and the words.
@@ -6,13 +6,13 @@ the hashes of the words, any quantisation tables, the n-grams of each length, an
 
 import mmap
 import struct
-from io import BufferedReader
 from typing import Any
 
 import numpy as np
 
 from nopad.ngram.kenlm_checks import check_ngrams
 from nopad.ngram.kenlm_words import read_words
+from nopad.ngram.source import Source
 from nopad.ngram.tables import Level, Ngrams, make_ngrams
 from nopad.tensors.errors import FormatError
 
@@ -25,25 +25,25 @@ _PROBING, _REST_PROBING, _TRIE, _QUANTISED, _COMPRESSED, _QUANTISED_COMPRESSED =
 
 
 class _Cursor:
-    def __init__(self, mapped: mmap.mmap) -> None:
-        self.mapped, self.at = mapped, 0
+    def __init__(self, data: mmap.mmap | bytearray) -> None:
+        self.data, self.at = data, 0
 
     def take(self, size: int, what: str) -> int:
         """Pass over a part, and return its place."""
-        if size > len(self.mapped) - self.at:
+        if size > len(self.data) - self.at:
             raise FormatError(
                 f"it is truncated or damaged: {size} bytes from byte {self.at} on should hold "
-                f"{what}, but only {len(self.mapped) - self.at} are left."
+                f"{what}, but only {len(self.data) - self.at} are left."
             )
         self.at += size
         return self.at - size
 
     def unpack(self, code: str, what: str) -> tuple[Any, ...]:
-        return struct.unpack_from(code, self.mapped, self.take(struct.calcsize(code), what))
+        return struct.unpack_from(code, self.data, self.take(struct.calcsize(code), what))
 
 
-def read_kenlm(file: BufferedReader) -> tuple[Ngrams, list[str]]:
-    cursor = _Cursor(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+def read_kenlm(source: Source) -> tuple[Ngrams, list[str]]:
+    cursor = _Cursor(source.whole())
     kind, slack, counts = _read_header(cursor)
     if is_trie := kind >= _TRIE:
         word_count = cursor.unpack("<Q", "the number of words")[0] + 1
@@ -59,7 +59,7 @@ def read_kenlm(file: BufferedReader) -> tuple[Ngrams, list[str]]:
             f"byte {hashes.start - 8} tells of {word_count} words, but the header of {counts[0]}."
         )
     levels[0] = levels[0]._replace(size=word_count)
-    ngrams = make_ngrams(np.frombuffer(cursor.mapped, np.uint8), levels, is_trie)
+    ngrams = make_ngrams(np.frombuffer(cursor.data, np.uint8), levels, is_trie)
     words = read_words(ngrams, hashes, cursor.at)
     check_ngrams(ngrams, counts)
     return ngrams, words

@@ -7,6 +7,7 @@
 """
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,15 @@ import numpy as np
 from nopad.cpu.compiler.jit import serial
 from nopad.ngram.arpa import read_arpa
 from nopad.ngram.kenlm import MAGIC, read_kenlm
+from nopad.ngram.source import Source
 from nopad.ngram.tables import Ngrams, make_ngrams, score_word
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.checks import check_pickle_version
 from nopad.tensors.errors import blaming
+from nopad.tensors.text import unpacking
 
 _PICKLE_VERSION = 1
+_WORD = re.compile(r"\S+", re.ASCII)  # a model's word may hold any other space
 
 
 class NgramModel:
@@ -34,17 +38,30 @@ class NgramModel:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "NgramModel":
-        """Read an ARPA file, gzipped or not, or map a binary file of KenLM's into memory.
+        """Read an ARPA file or a binary file of KenLM's, gzipped or not. It may be a pipe.
 
         The contents tell the format, whatever the name is. A long load logs its progress.
+        A binary file that is read-only is mapped, so that processes share its memory.
 
         Raises:
             nopad.io.FormatError: If the file is damaged. The message has the line or the byte.
         """
-        path, model = Path(path), cls.__new__(cls)
-        with path.open("rb") as file, blaming(path):
-            read = read_kenlm if file.peek(len(MAGIC)).startswith(MAGIC) else read_arpa
-            model._adopt(*read(file))
+        return cls._load(Path(path), None)
+
+    @classmethod
+    def _load(cls, path: Path, listing: list[HostArray] | None) -> "NgramModel":
+        """`listing` is as for `read_arpa`."""
+        model = cls.__new__(cls)
+        try:
+            with path.open("rb") as file, blaming(path), unpacking(file) as stream:
+                source = Source(file, stream)
+                read = read_kenlm(source) if source.head == MAGIC else read_arpa(source, listing)
+        except MemoryError as error:
+            raise MemoryError(
+                f"cannot load {path}: the model does not fit in this machine's memory. Prune it, "
+                "or use a KenLM binary file that is unpacked and read-only, which is mapped."
+            ) from error
+        model._adopt(*read)
         return model
 
     def _adopt(self, ngrams: Ngrams, words: list[str]) -> None:
@@ -66,8 +83,8 @@ class NgramModel:
         """The log10 probability of each word, given those before it.
 
         Args:
-            words: The words, or a text to split at white space. Letter case matters, and a word
-                that the model lacks is scored as `<unk>`.
+            words: The words, or a text to split at ASCII white space. Letter case matters, and a
+                word that the model lacks is scored as `<unk>`.
             begin: Whether the words start a sentence, so that `<s>` is their context.
             end: Whether they end one, so that a last score is that of `</s>`.
 
@@ -75,7 +92,7 @@ class NgramModel:
             float64 scores, whose sum is the log10 probability of the whole.
         """
         ids = []
-        for word in words.split() if isinstance(words, str) else words:
+        for word in _WORD.findall(words) if isinstance(words, str) else words:
             if not isinstance(word, str):
                 raise TypeError(f"NgramModel.scores: words must be strings, but one is {word!r}.")
             ids.append(self._id_of(word))
