@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 from scipy.special import softmax
 
 from nopad.compat.pyctcdecode import Alphabet, BeamSearchDecoderCTC, build_ctcdecoder
@@ -128,6 +129,14 @@ def test_bad_input_is_named(tiny_arpa):
         decoder.decode_batch(None, [np.zeros((1, 4)), np.full((1, 4), np.nan)])
     with pytest.raises(ValueError, match="upper case"):
         build_ctcdecoder(["", " ", "A", "B"], tiny_arpa)
-    with pytest.warns(UserWarning, match="'c' cannot be spelt") as caught:
-        assert decoder.decode(spoken("ab", LABELS), hotwords=["c"]) == "ab"
-    assert caught[0].filename == __file__
+    for _ in range(2):
+        with pytest.raises(ValueError, match="'c' cannot be spelt"):
+            decoder.decode(spoken("ab", LABELS), hotwords=["c"])
+
+
+@pytest.mark.parametrize("kind", [np.int64, np.int8, np.ndarray.tolist, torch.tensor])
+def test_whole_numbers_are_scores_too(kind):
+    one_hot, decoder = np.eye(4, dtype=int)[[2, 1, 3]], build_ctcdecoder(LABELS)
+    for scores in (one_hot, 20 * one_hot - 20):
+        assert decoder.decode(kind(scores)) == "a b"
+        assert decoder.decode_beams(kind(scores)) == decoder.decode_beams(1.0 * scores)

@@ -9,6 +9,7 @@ import numpy as np
 
 from nopad.compat.pyctcdecode import constants
 from nopad.compat.pyctcdecode.alphabet import Alphabet
+from nopad.compat.pyctcdecode.folders import adding_to, check_absent
 from nopad.compat.pyctcdecode.language_model import LanguageModel, State
 from nopad.decoding.hotwords import as_number, build_hotwords, find_unspelt
 from nopad.decoding.lexicon import check_model_fits
@@ -21,13 +22,12 @@ from nopad.ops.beam.cpu.slots import LABEL, Pruning
 from nopad.ops.beam.cpu.steps import Search
 from nopad.ops.beam.cpu.words import NO_HOTWORDS, NO_TEXT, Hotwords
 from nopad.ops.ctc.checks import are_probabilities
-from nopad.tensors.arrays import Array, HostArray
-from nopad.tensors.checks import as_int
+from nopad.tensors.arrays import Array, HostArray, astype, dtype_name
+from nopad.tensors.checks import as_array, as_int
 from nopad.tensors.errors import FormatError
 from nopad.tensors.ragged import Ragged, shape_of
 from nopad.tensors.text import FilePath, read_text
 from nopad.tensors.uncompiled import uncompiled
-from nopad.warning import warn_caller
 
 WordFrames = list[tuple[str, tuple[int, int]]]
 
@@ -144,11 +144,17 @@ class BeamSearchDecoderCTC:
         """Nothing to do, as for `cleanup`."""
 
     def save_to_dir(self, filepath: FilePath) -> None:
-        """Write `alphabet.json` and any `language_model/`."""
-        Path(filepath).mkdir(parents=True, exist_ok=True)
-        Path(filepath, _ALPHABET).write_text(self._alphabet.dumps(), "utf-8")
-        if self._language_model is not None:
-            self._language_model.save_to_dir(Path(filepath, _LANGUAGE_MODEL))
+        """Write `alphabet.json` and any `language_model/`, with the model that is in use.
+
+        Raises:
+            FileExistsError: If the folder has either already. Nothing is then written.
+        """
+        folder = Path(filepath)
+        check_absent([folder / _ALPHABET, folder / _LANGUAGE_MODEL])
+        with adding_to(folder, last=_ALPHABET) as draft:
+            (draft / _ALPHABET).write_text(self._alphabet.dumps(), "utf-8")
+            if self._language_model is not None:
+                self._language_model.save_to_dir(draft / _LANGUAGE_MODEL)
 
     @classmethod
     def load_from_dir(
@@ -194,7 +200,7 @@ class BeamSearchDecoderCTC:
         scorer = NO_TEXT._replace(spellings=vocabulary.spellings, hotwords=favoured)
         if self._language_model is not None:
             scorer = self._language_model._added_to(scorer, start)
-        if not (sequences := [_as_logits(vocabulary.checked(_OP, scores)) for scores in batch]):
+        if not (sequences := [_as_logits(scores, vocabulary) for scores in batch]):
             return []
         logits = Ragged.from_lengths(np.concatenate(sequences), [*map(len, sequences)])
         search = Search(vocabulary.blank, pruning, scorer, marks_lightest=timed)
@@ -210,12 +216,12 @@ class BeamSearchDecoderCTC:
         weights = dict.fromkeys(words, as_number(_OP, "hotword_weight", weight))
         latest, hotwords = self._latest
         if weights != latest:
-            # Programs written for pyctcdecode pass such words, and must go on running.
-            unspelt = find_unspelt(weights, self._vocabulary)
-            for word in unspelt:
+            for word in find_unspelt(weights, self._vocabulary):
                 why = self._vocabulary.why_unspelt(word)
-                warn_caller(f"{_OP}: the hotword {word!r} cannot be spelt: {why}.")
-            hotwords = build_hotwords({word: weights[word] for word in weights.keys() - unspelt})
+                raise ValueError(
+                    f"{_OP}: the hotword {word!r} cannot be spelt: {why}. Mend or remove it."
+                )
+            hotwords = build_hotwords(weights)
             self._latest = weights, hotwords
         return hotwords
 
@@ -252,5 +258,9 @@ def _pruning(width: int, behind: float, floor: float, by_history: bool) -> Pruni
     return Pruning(width, float(floor), -float(behind), bool(by_history))
 
 
-def _as_logits(scores: HostArray) -> HostArray:
+def _as_logits(given: Array, vocabulary: Vocabulary) -> HostArray:
+    given = as_array(_OP, "logits", given)
+    scores = vocabulary.checked(
+        _OP, astype(given, "float64") if "int" in dtype_name(given) else given
+    )
     return np.log(scores.clip(_LEAST_PROBABILITY)) if are_probabilities(scores) else scores
