@@ -6,6 +6,7 @@ Exits with 1 if a row is wrong. The last line names the rows that are short of t
 import argparse
 import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -55,11 +56,13 @@ def main():
     parser.add_argument("--device", choices=ROWS, default="cpu")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--chart", metavar="FILE", help="also draw the results")
+    parser.add_argument("--chart", metavar="FILE", type=Path, help="also draw them in a new file")
     args = parser.parse_args()
     rows = {n: row for n, row in ROWS[args.device].items() if n.startswith(tuple(args.prefixes))}
     if not rows:
         parser.error(f"no row starts with {' or '.join(args.prefixes)}")
+    if (file := args.chart) and (file.exists() or not file.suffix or not file.parent.is_dir()):
+        parser.error(f"--chart must name a new .svg or .png in a folder that exists, but is {file}")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU")
     warnings.filterwarnings("ignore", "Sparse")

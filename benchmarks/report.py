@@ -57,4 +57,5 @@ def draw(results, title, path):
         axes.minorticks_off()
         axes.tick_params(labelsize=8)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path)
+    with path.open("xb") as file:
+        figure.savefig(file, format=path.suffix[1:])

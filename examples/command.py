@@ -1,6 +1,7 @@
 """The command line that both taggers have."""
 
 import argparse
+import os
 from pathlib import Path
 
 from corpus import CorpusError, Sentence, read_corpus
@@ -18,11 +19,13 @@ def read_command_line(
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--compare", action="store_true", help=f"also train {peer}")
     if exports:
-        parser.add_argument("--export", metavar="FILE", type=Path, help="write the model as ONNX")
+        parser.add_argument(
+            "--export", metavar="FILE", type=Path, help="a new file for the ONNX model"
+        )
     args = parser.parse_args()
     file = args.export if exports else None
-    if file and (file.is_dir() or not file.parent.is_dir()):
-        parser.error(f"--export must name a file in a folder that exists, but is {file}")
+    if file and (os.path.lexists(file) or not file.parent.is_dir()):
+        parser.error(f"--export must name a new file in a folder that exists, but is {file}")
     if args.epochs < 1:
         parser.error(f"--epochs must be at least 1, but is {args.epochs}")
     try:

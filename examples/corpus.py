@@ -4,9 +4,7 @@ A file is CoNLL-U, whose UPOS column is the tag, or has a token a line: the word
 last, and a blank line after each sentence. It may be gzipped. Entity tags are rewritten as BIO.
 """
 
-import gzip
 import re
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import groupby
@@ -14,9 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import webencodings
 
 from nopad import Ragged
+from nopad.io import FormatError
+from nopad.tensors.text import read_lines
 
 ENTITY_TAG = re.compile(r"O|[BIESLU]-.+|[BI]")
 CONLLU_ID = re.compile(r"\d+([-.]\d+)?", re.ASCII)
@@ -44,29 +43,16 @@ class CorpusError(ValueError):
 
 def read_corpus(path: str | Path) -> list[Sentence]:
     try:
-        lines = list(enumerate(_read_lines(Path(path)), 1))
+        lines = list(enumerate(read_lines(path), 1))
         runs = [list(run) for blank, run in groupby(lines, _separates) if not blank]
         rows = [_fields(text) for run in runs[:20] for _, text in run if not text.startswith("#")]
         numbered = sum(len(row) >= 8 and bool(CONLLU_ID.fullmatch(row[0])) for row in rows)
         parse = _parse_conllu if 2 * numbered > len(rows) else _parse_columns
         return _to_sentences([tokens for tokens in parse(runs) if tokens])
-    except (OSError, EOFError, zlib.error, CorpusError) as error:
+    except FormatError as error:
+        raise CorpusError(error) from None
+    except (OSError, CorpusError) as error:
         raise CorpusError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
-
-
-def _read_lines(path: Path) -> list[str]:
-    data = path.read_bytes()
-    if data.startswith(b"\x1f\x8b"):
-        data = gzip.decompress(data)
-    try:
-        text, _ = webencodings.decode(data, "utf-8", errors="strict")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise CorpusError(f"line {line} is not {error.encoding}. Save it as UTF-8.") from None
-    if "\0" in text:
-        raise CorpusError("this is not plain text. Save it as UTF-8, gzipped or not.")
-    # Not splitlines(), which also cuts at characters that a token may hold.
-    return [line.removeprefix("\ufeff") for line in re.split(r"\r*\n|\r", text)]
 
 
 def _separates(line: tuple[int, str]) -> bool:

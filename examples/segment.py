@@ -6,16 +6,17 @@ MODEL is LAC's `seg_model` folder, which holds `model` and `conf`. It needs the 
 """
 
 import argparse
+import io
 import sys
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-import webencodings
 
 from nopad import Ragged
 from nopad.compat.paddle import load_inference_model
+from nopad.tensors.text import ENCODING, as_text, read_text
 
 BATCH = 256
 
@@ -44,21 +45,9 @@ class Segmenter:
             yield [word for start, end in pairwise(cuts) for word in line[start:end].split()]
 
 
-def read_lines(data: bytes, name: object, encoding: str = "utf-8") -> list[str]:
-    try:
-        text, _ = webencodings.decode(data, encoding, errors="strict")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{name} is not {encoding} at byte {error.start}.") from None
-    if "\0" in text:
-        raise ValueError(f"{name} holds NUL characters, so it is not {encoding} text.")
-    # Not splitlines, which also cuts at characters that the dictionaries hold.
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    return lines if lines[-1] else lines[:-1]
-
-
 def read_pairs(path: Path) -> list[tuple[str, str]]:
     """A space is an entry too, so nothing is stripped."""
-    rows = (line.split("\t") for line in read_lines(path.read_bytes(), path))
+    rows = (line.split("\t") for line in read_text(path).split("\n"))
     return [(row[0], row[1]) for row in rows if len(row) == 2]
 
 
@@ -66,17 +55,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", type=Path, help="the folder that holds model/ and conf/")
     parser.add_argument("text", type=Path, nargs="?", help="a sentence per line; default: stdin")
-    parser.add_argument("--encoding", default="utf-8", help="that of the text, such as gb18030")
+    parser.add_argument("--encoding", default=ENCODING, help="if not UTF-8: gb18030, say")
     args = parser.parse_args()
     try:
         segmenter = Segmenter(args.model)
         data = args.text.read_bytes() if args.text else sys.stdin.buffer.read()
-        lines = read_lines(data, args.text or "the input", args.encoding)
-    except (LookupError, ModuleNotFoundError, OSError, ValueError) as error:
-        hint = (
-            " Save it as UTF-8, or pass --encoding." if f"not {args.encoding}" in str(error) else ""
+    except (ModuleNotFoundError, OSError, ValueError) as error:
+        parser.exit(1, f"{error}\n")
+    try:
+        lines = io.StringIO(as_text(data, args.text or "the input", args.encoding)).readlines()
+    except (LookupError, ValueError) as error:
+        parser.exit(
+            1, f"{error}\nFor another encoding, pass --encoding, such as gb18030 or utf-16.\n"
         )
-        parser.exit(1, f"{error}{hint}\n")
     sys.stdout.reconfigure(encoding="utf-8")
     for start in range(0, len(lines), BATCH):
         for words in segmenter.cut([line.strip() for line in lines[start : start + BATCH]]):

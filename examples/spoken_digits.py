@@ -7,6 +7,7 @@ held out. Recordings are joined at random, and labelled with their digits but no
 
 import argparse
 import io
+import os
 import re
 import sys
 import tarfile
@@ -95,7 +96,7 @@ class Recogniser(torch.nn.Module):
 
 def fit(model, recordings, epochs, rng):
     optimiser = torch.optim.Adam(model.parameters())
-    for epoch in (progress := tqdm(range(epochs), unit="epoch")):
+    for epoch in (progress := tqdm(range(epochs), unit="epoch", disable=None)):
         optimiser.param_groups[0]["lr"] = 5e-3 * min(1, 2 * (1 - epoch / epochs))
         frames, digits = utterances(recordings, rng)
         for first in range(0, len(frames), BATCH):
@@ -106,6 +107,8 @@ def fit(model, recordings, epochs, rng):
             torch.nn.utils.clip_grad_norm_(model.parameters(), 2)
             optimiser.step()
         progress.set_postfix(loss=f"{loss.item():.3f}")
+        if progress.disable:  # there is no terminal
+            print(f"epoch {epoch + 1}: loss {loss.item():.3f}", file=sys.stderr)
 
 
 def draw(path, frames, logits, digits, spans):
@@ -138,7 +141,7 @@ def main():
         "--picture", type=Path, help="a new PNG of one alignment (needs matplotlib)"
     )
     args = parser.parse_args()
-    if args.picture and (args.picture.exists() or not args.picture.parent.is_dir()):
+    if args.picture and (os.path.lexists(args.picture) or not args.picture.parent.is_dir()):
         parser.error(f"--picture must be a new file in a folder that exists, not {args.picture}")
     if args.picture and not find_spec("matplotlib"):  # found out now, not after training
         parser.error("--picture needs matplotlib. Install it, or leave the option out.")

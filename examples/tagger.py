@@ -113,7 +113,9 @@ def export(model: Tagger, vocabulary: Vocabulary, file: Path) -> None:
     program.model.metadata_props.update(
         tags=json.dumps(vocabulary.tags), features=json.dumps(features)
     )
-    program.save(file, external_data=False)
+    data = program.model_proto.SerializeToString()
+    with file.open("xb") as stream:  # a file may have come while the model trained
+        stream.write(data)
 
 
 def fit(

@@ -7,6 +7,7 @@ It needs the speech extra. The acoustic model is downloaded on the first run.
 
 import argparse
 import html
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -91,7 +92,8 @@ def transcribe(args: argparse.Namespace) -> None:
     for text, start, end, confidence in best.words:
         print(f"{start * step:8.2f} {end * step:8.2f} {confidence:11.2f}  {text}")
     if args.subtitles:
-        args.subtitles.write_text(to_subrip(best.words, step), "utf-8")
+        with args.subtitles.open("x", encoding="utf-8") as subtitles:
+            subtitles.write(to_subrip(best.words, step))
     else:
         print(f"\n{to_subrip(best.words, step)}", end="")
 
@@ -103,9 +105,12 @@ def main() -> None:
     parser.add_argument("--lm", type=Path, help="an ARPA or KenLM file, in the model's letter case")
     parser.add_argument("--hotwords", type=Path, default=(), help="a word or phrase on each line")
     parser.add_argument("--beam", type=int, default=100)
-    parser.add_argument("--subtitles", type=Path, help="write them to this .srt file")
+    parser.add_argument("--subtitles", type=Path, help="write them to this new .srt file")
+    args = parser.parse_args()
+    if (file := args.subtitles) and (os.path.lexists(file) or not file.parent.is_dir()):
+        parser.error(f"--subtitles must name a new file in a folder that exists, but is {file}")
     try:
-        transcribe(parser.parse_args())
+        transcribe(args)
     except (ModuleNotFoundError, OSError, ValueError) as error:
         parser.exit(1, f"{error}\n")
 

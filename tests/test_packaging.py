@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 BLOCK_EXTRAS = """
 import sys
 sys.modules["onnx"] = None
-for package in "torch triton pyarrow safetensors tqdm pocketsphinx webencodings google".split():
+for package in "torch triton pyarrow safetensors tqdm pocketsphinx google".split():
     sys.modules[package] = None
 """
 # As the script that pip writes does.

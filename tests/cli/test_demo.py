@@ -1,11 +1,12 @@
 import gzip
+import re
 import sys
 
 import pytest
 import torch
 
 from nopad.cli import main
-from nopad.cli.demo import lexicon
+from nopad.cli.demo import lexicon, training
 from nopad.cli.demo.models import Pronouncer, TorchPronouncer
 from nopad.cli.demo.training import Corpus
 
@@ -24,9 +25,20 @@ def test_demo_learns_and_reports(rng, tmp_path, capsys):
     (tmp_path / "train.txt").write_text("".join(lines[50:]))
     (tmp_path / "test.txt.gz").write_bytes(gzip.compress("".join(lines[:50]).encode()))
     assert main(["demo", "--data", str(tmp_path), "--epochs", "12", "--compare"]) == 0
-    printed = capsys.readouterr().out
+    printed, progress = capsys.readouterr()
+    assert "Epoch" not in progress
     assert float(printed.split("word error: ")[1].partition("%")[0]) < 10
     assert "An epoch at that pace" in printed
+
+
+def test_away_from_a_terminal_progress_takes_a_few_lines(rng, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(training, "_BATCH", 2)
+    for name in ("train.txt", "test.txt"):
+        (tmp_path / name).write_text("".join(_invented(rng, 60)))
+    assert main(["demo", "--data", str(tmp_path)]) == 0
+    progress = [line for line in capsys.readouterr().err.splitlines() if "Epoch" in line]
+    assert len(progress) == 4
+    assert all(re.fullmatch(r"Epoch 1/1: \d+%, loss [\d.]+", line) for line in progress)
 
 
 def test_training_follows_torch_step_by_step(rng, tmp_path):
@@ -64,8 +76,10 @@ def test_the_cmu_dictionary_is_found_and_split_by_word():
         (TEXT.replace("  ", ",").encode(), "line 1: 'READ,R' looks like CSV"),
         (TEXT.replace("  ", ";").encode(), "line 1: 'READ;R' looks like CSV"),
         (b'\n"READ"\t"R IY D"\n', "line 2: '\"READ\"' looks like CSV"),
-        (TEXT.encode("latin-1"), "line 3: the text is not UTF-8"),
-        (gzip.compress(TEXT.encode(), mtime=0)[:-9], "damaged gzip"),
+        (TEXT.encode("latin-1"), "not UTF-8 text (line 3)"),
+        (gzip.compress(TEXT.encode(), mtime=0)[:-9], "gzip data is truncated"),
+        (TEXT.encode("utf-16"), "not UTF-8 text (line 1). Save it as UTF-8"),
+        (2 * TEXT.encode("utf-8-sig"), "line 4 starts with a byte-order mark"),
     ],
 )
 def test_bad_data_gives_one_line(data, message, tmp_path, capsys):

@@ -72,9 +72,6 @@ def dictionary(request):
     [
         TEXT.encode(),
         TEXT.encode("utf-8-sig"),
-        TEXT.encode("utf-16"),
-        ("\ufeff" + TEXT).encode("utf-16-be"),
-        b"".join(line.encode("utf-8-sig") for line in TEXT.splitlines(keepends=True)),
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("  ", "\t").replace("É", "E\u0301").encode(),
         (";;; header\n\n" + TEXT.replace("EY", "EY # French")).encode(),

@@ -47,7 +47,7 @@ def test_words_start_where_paddles_tags_say(segment, encoding, newline):
         for ids, tags in zip(WORDS, TAGS, strict=True)
     ]
     text = newline.join(["", *(line.replace(" ", "") for line in expected)])
-    options = ["--encoding", encoding] if encoding == "gb18030" else []
+    options = ["--encoding", encoding] if "utf-8" not in encoding else []
     assert segment(text.encode(encoding), *options) == ["", *expected]
 
 

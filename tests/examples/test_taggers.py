@@ -81,6 +81,15 @@ def test_tagger_refuses_a_missing_folder_before_it_trains(run_example, tmp_path,
     assert "a folder that exists" in capsys.readouterr().err
 
 
+def test_tagger_does_not_export_over_a_file(run_example, corpus, capsys):
+    before = corpus.read_bytes()
+    with pytest.raises(SystemExit):
+        run_example("tagger.py", "--export", str(corpus))
+    output, error = capsys.readouterr()
+    assert (output, corpus.read_bytes()) == ("", before)
+    assert "must name a new file" in error
+
+
 def test_tagger_on_two_ranks(corpus, run_python):
     store = TCPStore("127.0.0.1", 0, is_master=True)
     group = {"MASTER_ADDR": store.host, "MASTER_PORT": store.port, "WORLD_SIZE": 2}

@@ -39,3 +39,13 @@ def test_chunks_join_with_no_frame_lost_or_repeated(samples):
     frames = recogniser.logits(np.arange(samples))[:, 0].tolist()
     whole = [*range(0, samples - 4, 4)]
     assert frames in (whole, whole[:-1])
+
+
+@pytest.mark.parametrize("name", ["talk.wav", "absent/talk.srt"])
+def test_subtitles_need_a_new_file(name, tmp_path, monkeypatch, capsys):
+    (audio := tmp_path / "talk.wav").write_text("kept")
+    monkeypatch.setattr("sys.argv", ["", str(audio), "--subtitles", str(tmp_path / name)])
+    with pytest.raises(SystemExit):
+        EXAMPLE.main()
+    assert "must name a new file" in capsys.readouterr().err
+    assert audio.read_text() == "kept"

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     dictionary = [] if args.data else ["pocketsphinx"]
-    require("torch", "tqdm", "webencodings", *dictionary, extra="demo", purpose="the demo")
+    require("torch", "tqdm", *dictionary, extra="demo", purpose="the demo")
     from nopad.cli.demo import lexicon, training
 
     device = training.usable_device(args.device)

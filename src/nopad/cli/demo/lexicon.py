@@ -1,15 +1,13 @@
 """Pronunciation dictionaries in the CMU format: on each line a word, then its phonemes."""
 
-import gzip
 import re
 import unicodedata
 import zlib
 from importlib.util import find_spec
 from pathlib import Path
 
-import webencodings
-
 from nopad.cli.demo.entries import Entry, faults
+from nopad.tensors.text import read_lines
 
 Lexicon = dict[str, list[tuple[str, ...]]]
 """The pronunciations of each word."""
@@ -19,7 +17,7 @@ _VARIANT = re.compile(r"(?<=.)\(\d+\)$")  # as in "read(2)"
 
 
 def read(path: Path) -> Lexicon:
-    lines = (_COMMENT.sub("", line).strip() for line in re.split(r"\r\n|\r|\n", _read_text(path)))
+    lines = (unicodedata.normalize("NFC", _COMMENT.sub("", it)).strip() for it in read_lines(path))
     entries = [Entry(number, line, line.split()) for number, line in enumerate(lines, 1) if line]
     if not entries:
         raise ValueError(f"{path} holds no words.")
@@ -56,16 +54,3 @@ def _find(folder: Path, part: str) -> Path:
         if path.is_file():
             return path
     raise FileNotFoundError(f"{folder} holds neither {part}.txt nor {part}.txt.gz.")
-
-
-def _read_text(path: Path) -> str:
-    data = path.read_bytes()
-    try:
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-        text, _ = webencodings.decode(data, "utf-8", errors="strict")
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"{path} is a damaged gzip file: {error}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: the text is not UTF-8. Save it as that.") from None
-    return unicodedata.normalize("NFC", text).replace("\ufeff", "")  # joined files keep their marks

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 import time
 from collections.abc import Iterable, Iterator
 
@@ -18,6 +19,7 @@ from nopad.extras import require
 _BATCH, _PEAK_RATE, _GRADIENT_CLIP = 128, 6e-3, 2.0
 _FRAMES_PER_LETTER = 2  # "x" alone is K S, and CTC emits one phoneme a frame at most
 _COMPARED_BATCHES, _EXAMPLES = 100, 8
+_PROGRESS_LINES = 5  # in all, where no terminal can show a bar
 
 Batch = tuple[Ragged, Ragged]
 
@@ -85,12 +87,18 @@ def train_and_report(
     Trainer(Pronouncer, corpus, 1).step(next(corpus.batches(0)))
 
     trainer = Trainer(Pronouncer, corpus, epochs * corpus.batch_count)
+    batches_per_line = math.ceil(epochs * corpus.batch_count / _PROGRESS_LINES)
     for epoch in range(1, epochs + 1):
         name, losses, start = f"Epoch {epoch}/{epochs}", [], time.perf_counter()
-        with tqdm(corpus.batches(epoch), name, corpus.batch_count, leave=False) as progress:
-            for batch in progress:
+        with tqdm(
+            corpus.batches(epoch), name, corpus.batch_count, leave=False, disable=None
+        ) as bar:
+            for done, batch in enumerate(bar, 1):
                 losses.append(trainer.step(batch))
-                progress.set_postfix_str(f"loss {np.mean(losses[-20:]):.2f}", refresh=False)
+                recent = f"loss {np.mean(losses[-20:]):.2f}"
+                bar.set_postfix_str(recent, refresh=False)
+                if bar.disable and done % batches_per_line == 0 and done < corpus.batch_count:
+                    print(f"{name}: {done / corpus.batch_count:.0%}, {recent}", file=sys.stderr)
         print(
             f"{name}: loss {np.mean(losses):.2f}, {time.perf_counter() - start:.1f} s", flush=True
         )
