@@ -64,7 +64,15 @@ def row_room(problem: Problem) -> int:
 @inline
 def plan(call: Call, problem: Problem, products: int, buffers: int) -> tuple[Team, Any, Any]:
     """The team, the running cost of the sequences, and each worker's buffers."""
-    q_at, k_at, room = problem.q_offsets, problem.k_offsets, row_room(problem)
+    costs = running_costs(call, problem)
+    each = problem.q.shape[1] * (products * row_room(problem) + 16) * NANOSECONDS_PER_MULTIPLY_ADD
+    team = team_for(call, costs[len(costs) - 1] * each)
+    return team, costs, new_buffers(team, problem, buffers)
+
+
+@inline
+def running_costs(call: Call, problem: Problem) -> HostArray:
+    q_at, k_at = problem.q_offsets, problem.k_offsets
     costs, total = allocate(call, len(q_at), np.int64), 0
     costs[0] = 0
     for i in range(len(q_at) - 1):
@@ -72,9 +80,13 @@ def plan(call: Call, problem: Problem, products: int, buffers: int) -> tuple[Tea
         seen = min(keys, problem.before + problem.after + TILE)
         total += (queries + 1) * (seen + _SETUP_ROWS) + keys
         costs[i + 1] = total
-    each = problem.q.shape[1] * (products * room + 16) * NANOSECONDS_PER_MULTIPLY_ADD
-    team, size = team_for(call, total * each), max(CHUNK * room, KEYS * SCORE_ROW) + _STAGGER
-    return team, costs, allocate(call, (team.size, buffers, size), problem.q)
+    return costs
+
+
+@inline
+def new_buffers(team: Team, problem: Problem, count: int) -> HostArray:
+    size = max(CHUNK * row_room(problem), KEYS * SCORE_ROW) + _STAGGER
+    return allocate(team.call, (team.size, count, size), problem.q)
 
 
 @inline

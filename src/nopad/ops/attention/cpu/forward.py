@@ -2,7 +2,7 @@
 
 import math
 
-from nopad.cpu.compiler.jit import inline
+from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.runtime.call import Call, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, poll, run, task_count
 from nopad.cpu.simd import lanes, load, maximum, prefetch, splat, store, where
@@ -30,25 +30,30 @@ from nopad.tensors.arrays import HostArray
 
 # Where a buffer keeps each query's largest score, its sum of weights, and what rescales its result.
 _PEAK, _TOTAL, _FACTOR = 0, CHUNK, 2 * CHUNK
+BUFFERS = 6
 
 
 @entry
 def attend(call: Call, problem: Problem, out: HostArray, norms: HostArray) -> None:
     """`norms` is `(heads, 2, rows)`: a weight is `exp(score - first) * second`."""
     flush_denormals(call)
-    team, costs, scratch = plan(call, problem, 2, 6)
+    team, costs, scratch = plan(call, problem, 2, BUFFERS)
     tasks = task_count(team, costs[len(costs) - 1]) * min(team.size, 2)
-    run(team, _attend_some, tasks, problem, costs, scratch, (out, norms))
+    run(team, attend_some, tasks, problem, costs, scratch, (out, norms))
 
 
-@inline
-def _attend_some(
+@routine
+def attend_some(
     task: Task, problem: Problem, costs: HostArray, scratch: HostArray, results: tuple
 ) -> None:
+    """A task's share of as many heads as the norms have. The rows of the arrays may hold more.
+
+    A query is read before its result is written, so the two may lie in the same place.
+    """
     for sequence in range(len(costs) - 1):
         rows = problem.q_offsets[sequence + 1] - problem.q_offsets[sequence]
         chunks = (rows + CHUNK - 1) // CHUNK
-        first, last = share_of(task, costs, sequence, chunks * problem.q.shape[1])
+        first, last = share_of(task, costs, sequence, chunks * len(results[1]))
         for part in range(first, last):
             head, chunk = divmod(part, chunks)
             place = sequence, head, chunk * CHUNK, min(CHUNK, rows - chunk * CHUNK)
