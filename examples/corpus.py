@@ -23,6 +23,8 @@ UPOS_TAG = re.compile(r"AD[JPV]|AUX|[CS]?CONJ|DET|INTJ|NOUN|NUM|PART|PROP?N|PUNC
 COLUMN_NAME = re.compile(
     r"(word|token|form|text|id|tag|label|class|entity|[ux]?pos|ner)([-_]?(tag|id))?s?", re.I
 )
+COMMON_TAG = re.compile(r"NNP?S?|VB[DGNPZ]?|JJ[RS]?|DT|PRP|NOUN|VERB|[BI]-[A-Z]{3,}", re.I)
+TITLE_WORD = re.compile(r"corpus|data|dataset|dict|file|list|sample|set|test|train|v\d+", re.I)
 METADATA = re.compile(r"#\s*(\S+( id)? = |newdoc$|newpar$)")  # any other # may be a token
 
 
@@ -92,14 +94,30 @@ def _parse_columns(runs: list[list[tuple[int, str]]]) -> Iterator[list[Token]]:
     ]
     widths = Counter(len(fields) for rows in sentences for _, fields in rows)
     width = max(2, max(widths, key=widths.__getitem__, default=0))
+    table = [row for rows in sentences for row in rows]
+    for line, fields in table:
+        if len(fields) != width:
+            raise CorpusError(
+                f"line {line} should have {width} columns, from word to tag, between tabs or "
+                f"spaces, but has {len(fields)}: {fields}"
+            )
+    if width > 2:
+        _check_last_column(table)
     for rows in sentences:
-        for line, fields in rows:
-            if len(fields) != width:
-                raise CorpusError(
-                    f"line {line} should have {width} columns, from word to tag, between tabs or "
-                    f"spaces, but has {len(fields)}: {fields}"
-                )
         yield [Token(line, fields[0], fields[-1].strip()) for line, fields in rows]
+
+
+def _check_last_column(table: list[tuple[int, list[str]]]) -> None:
+    """Remarks or scores beside the tags would be learnt in their place."""
+    _, *middle, last = ({*column} for column in zip(*(row for _, row in table), strict=True))
+    is_constant = len({row[-1] for _, row in table[1:]}) == 1
+    for number, values in enumerate(middle, 2):
+        are_tags = len(values) > 1 and (marks_entities([*values]) or is_constant)
+        if are_tags and _tag_likeness(values) > _tag_likeness(last) == 0:
+            raise CorpusError(
+                f"line {table[0][0]} ends in {table[0][1][-1]!r}, but the tags seem to be in "
+                f"column {number}. Remove the columns after the tags."
+            )
 
 
 def _to_sentences(sentences: list[list[Token]]) -> list[Sentence]:
@@ -107,7 +125,7 @@ def _to_sentences(sentences: list[list[Token]]) -> list[Sentence]:
     if not tokens:
         raise CorpusError("it holds no tagged words.")
     _check_columns(tokens)
-    _check_ends(tokens)
+    _check_ends(tokens, starts_apart=len(sentences[0]) == 1 < len(sentences))
     strays = [token for token in tokens if not ENTITY_TAG.fullmatch(token.tag)]
     if 0 < len(strays) < len(tokens) / 5:
         raise CorpusError(
@@ -136,13 +154,15 @@ def _check_columns(tokens: list[Token]) -> None:
             "and the tag last."
         )
     numbered = len(tokens) > 2 and all(map(str.isdecimal, words))
-    if numbered or (len(tokens) > 1 and _tag_likeness(words) > _tag_likeness(tags)):
+    common = [sum(bool(COMMON_TAG.fullmatch(it)) for it in side) for side in (words, tags)]
+    swapped = 2 * common[0] >= len(words) and not common[1] and _tag_likeness(tags) < 2
+    if numbered or swapped or (len(tokens) > 1 and _tag_likeness(words) > _tag_likeness(tags)):
         raise CorpusError(f"line {line} starts with {word!r}, like the rest. Put the word first.")
     if all(tag.startswith('"') for tag in tags):
         raise CorpusError(f"line {line} has the tag {tag}. Save the file without quotes.")
 
 
-def _check_ends(tokens: list[Token]) -> None:
+def _check_ends(tokens: list[Token], starts_apart: bool) -> None:
     """A title or a footer may have a word for each column. Then its "tag" gives it away."""
     heading = max(1, min(3, len(tokens) // 2))  # a title may take several lines
     for (line, _, tag), others in (tokens[0], tokens[heading:]), (tokens[-1], tokens[:-1]):
@@ -150,7 +170,9 @@ def _check_ends(tokens: list[Token]) -> None:
         if not usual or tag in usual or _tag_likeness(usual | {tag}) == 2:
             continue
         too_long = tag.isalpha() and len(tag) > max(5, 2 + max(map(len, usual)))
-        if too_long or _tag_likeness(usual | {tag}) < _tag_likeness(usual):
+        is_apart = starts_apart and line == tokens[0].line and not COMMON_TAG.fullmatch(tag)
+        is_title = too_long or is_apart or TITLE_WORD.fullmatch(tag)
+        if is_title or _tag_likeness(usual | {tag}) < _tag_likeness(usual):
             raise CorpusError(
                 f"line {line} has the tag {tag!r}, unlike the other lines. Correct it, or remove "
                 "the line if it is a title, a header or a footer."

@@ -130,3 +130,8 @@ def test_an_odd_layout_is_named(entry, dictionary, read):
 def test_one_odd_line_is_named(line, case, read):
     with pytest.raises(ValueError, match="line 4:"):
         read(case(f"{TEXT}{line}\n{TEXT}"))
+
+
+def test_swapped_columns_are_named_where_the_word_recurs(read):
+    with pytest.raises(ValueError, match="line 1: 'r' looks like a phoneme"):
+        read("r iy d read\nr eh d read\n")

@@ -76,6 +76,13 @@ def test_entity_schemes_become_bio(tags, read):
         ("TRAINING DATA\nthe DET\ndog NOUN\n", "line 1 has the tag 'DATA', unlike"),
         ("Brown corpus\nthe at\ndog nn\n", "line 1 has the tag 'corpus', unlike"),
         ("My data\nSecond part\nthe DT\ndog NN\n", "line 1 has the tag 'data', unlike"),
+        ("my list\nthe at\ndog nn\n", "line 1 has the tag 'list', unlike"),
+        ("Part 1\n\nthe DT\ndog NN\n", "line 1 has the tag '1', unlike"),
+        ("at the\nnn dog\n", "line 1 starts with 'at'"),
+        ("DT THE\nNN DOG\n", "line 1 starts with 'DT'"),
+        ("B-LOC Oslo\n", "line 1 starts with 'B-LOC'"),
+        ("Oslo B-LOC sure\nwon O unsure\nit O sure\n", "the tags seem to be in column 2"),
+        ("the DT checked\ndog NN checked\n", "the tags seem to be in column 2"),
         ("the DT\ndog NN\n\nThe end\n", "line 4 has the tag 'end', unlike"),
         (COLUMNS.replace("won\tO", "won\tnone") * 2, "line 3 has the tag 'none', among entity"),
         ('"the"\t"O"\n', "line 1 .* without quotes"),
@@ -109,6 +116,10 @@ def test_errors_say_where(data, message, read):
 def test_tiny_files_of_any_tag_set_open(text, read):
     [sentence] = read(text)
     assert [f"{word} {tag}" for word, tag in zip(*sentence, strict=True)] == text.split("\n")
+
+
+def test_tags_of_ones_own_may_follow_other_columns(read):
+    assert read("the DT det\ndog NN subj\nran VBD root")[0].tags == ["det", "subj", "root"]
 
 
 def test_missing_file(tmp_path):

@@ -37,6 +37,7 @@ def faults(entries: list[Entry]) -> Iterator[tuple[int, str]]:
         "looks like CSV": lambda e: re.search(r""".[,;:|=]|^(["']).*\1$""", e.fields[0]),
         "is not alone in the first column": lambda e: _has_phrase(e.text, 2, slice(1)),
         "is followed by more than one column": lambda e: _has_phrase(e.text, 3, slice(1, None)),
+        "looks like a phoneme, and the last column like the word": lambda e: _is_swapped(e.fields),
         "has a column of numbers or marks": lambda e: any(
             map(_NUMBER_OR_MARK.fullmatch, e.fields[1:2] + e.fields[1:][-1:])
         ),
@@ -62,6 +63,12 @@ def faults(entries: list[Entry]) -> Iterator[tuple[int, str]]:
             uses[symbol] == 1 and not _SILENCE.fullmatch(symbol) for symbol in phonemes
         ):
             yield number, f"{text!r} looks like a title or a header"
+
+
+def _is_swapped(fields: list[str]) -> bool:
+    first, last = fields[0], fields[-1]
+    is_word = re.fullmatch(r"[A-Za-z']{3,}", last) and not _SILENCE.fullmatch(last)
+    return bool(is_word and re.fullmatch(r"[A-Za-z]{1,2}\d?", first))
 
 
 def _has_phrase(text: str, least: int, columns: slice) -> bool:
