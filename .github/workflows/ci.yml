@@ -4,6 +4,9 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 4 * * 1"
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -17,19 +20,40 @@ jobs:
       matrix:
         include:
           # Lint and the strict docs build run once, since type hints differ between versions.
-          - { constraints: constraints.txt, command: .ci/run }
-          - { constraints: .ci/oldest.txt, command: make test }
-          - { constraints: .ci/newest.txt, command: make test }
+          - { python: "3.11", constraints: constraints.txt, command: .ci/run }
+          - { python: "3.11", constraints: .ci/oldest.txt, command: make test }
+          - { python: "3.x", constraints: .ci/newest.txt, command: make test } # 3.x is the newest
     env:
       CONSTRAINTS: ${{ matrix.constraints }} # the Makefile installs with these
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       - name: Install torch for the CPU, which spares gigabytes of CUDA libraries
         run: |
           python -m pip install uv
           python -m venv .venv
           uv pip install --python .venv --torch-backend cpu --constraints "$CONSTRAINTS" torch
       - run: ${{ matrix.command }}
+
+  # Tells when a cap in pyproject.toml may be raised, or what must be mended first.
+  uncapped:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    env:
+      CONSTRAINTS: .ci/newest.txt
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.x"
+      - name: Remove every upper bound
+        run: sed -i -E 's/,?<[0-9][0-9.]*"/"/g' pyproject.toml && git diff pyproject.toml
+      - name: Install torch for the CPU
+        run: |
+          python -m pip install uv
+          python -m venv .venv
+          uv pip install --python .venv --torch-backend cpu torch
+      - run: make test

@@ -93,6 +93,8 @@ def dot_byte_quads(a: Value, b: Value, sums: Value) -> Value:
     count, words = 4 * sums.lanes, sums.code.type
     x, y = (builder().bitcast(v.code, ir.VectorType(ir.IntType(8), count)) for v in (a, b))
     if has_byte_dot():
+        if not target.IS_ARM:  # LLVM 20 takes words here, and later ones convert such a call
+            x, y = (builder().bitcast(v, words) for v in (x, y))
         on_x86 = f"llvm.x86.avx512.vpdpbusd.{target.VECTOR_BITS}"
         name = "llvm.aarch64.neon.sdot.v4i32.v16i8" if target.IS_ARM else on_x86
         return Value(sums.kind, call_llvm(name, words, sums.code, x, y))
