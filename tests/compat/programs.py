@@ -2,7 +2,7 @@
 
 from nopad.io.paddle import program
 
-_FIELDS = {bool: "bool", int: "int", float: "float", str: "text"}
+_FIELDS = {bool: "bool", int: "int", float: "float", str: "text", list: "ints"}
 
 
 def program_bytes(*operations, feeds=("x",), fetch="y", parameters=(), version=0):

@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -240,3 +241,41 @@ def test_one_operator(kind, attributes, x, expected):
 def test_an_impossible_operation_is_refused_at_load(operation, message):
     with pytest.raises(FormatError, match=message):
         InferenceModel(program_bytes(operation), {})
+
+
+HUGE = 2**27
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        ("elementwise_add", {"X": "x", "Y": "x"}, {"Out": "y"}, {"axis": HUGE}),
+        ("fill_constant", {}, {"Out": "y"}, {"shape": [HUGE]}),
+        ("fill_constant_batch_size_like", {"Input": "x"}, {"Out": "y"}, {"shape": [1, HUGE]}),
+        ("assign_value", {}, {"Out": "y"}, {"shape": [0, HUGE], "dtype": 5}),
+        ("expand", *X_TO_Y, {"expand_times": [1, HUGE]}),
+        ("one_hot", *X_TO_Y, {"depth": HUGE}),
+        ("split", *X_TO_Y, {"num": HUGE}),
+        ("sequence_enumerate", *X_TO_Y, {"win_size": HUGE}),
+        ("sequence_mask", {"X": "x"}, {"Y": "y"}, {"maxlen": HUGE, "out_dtype": 5}),
+        ("sequence_pad", {"X": "x", "PadValue": "x"}, {"Out": "y"}, {"padded_length": HUGE}),
+    ],
+    ids=lambda operation: operation[0],
+)
+def test_a_damaged_size_is_refused_before_it_takes_memory(operation):
+    x = Ragged(np.zeros((1, 1), np.int64), [0, 1])
+    InferenceModel(program_bytes(fetch="x"), {})(x)  # its imports are not to be counted
+    tracemalloc.start()
+    with pytest.raises(ValueError, match=r"limit|does not fit"):
+        InferenceModel(program_bytes(operation), {})(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**23
+
+
+def test_max_values_moves_the_limit():
+    data, x = program_bytes(("one_hot_v2", *X_TO_Y, {"depth": 2**22, "dtype": 0})), np.arange(2)
+    with pytest.raises(ValueError, match="larger max_values"):
+        InferenceModel(data, {})(x)
+    model = pickle.loads(pickle.dumps(InferenceModel(data, {}, max_values=2**23)))
+    assert model(x)[0].sum() == 2

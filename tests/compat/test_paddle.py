@@ -53,11 +53,15 @@ def test_lstmp_gradients_with_cells_and_an_empty_sequence():
     assert torch.autograd.gradcheck(run, [torch.randn(s).double().requires_grad_() for s in shapes])
 
 
-def test_lstmp_applies_its_own_activation(rng):
-    x, *weights, bias = [rng.standard_normal(shape) for shape in [(1, 8), (3, 8), (2, 3), (1, 14)]]
-    run = partial(paddle.dynamic_lstmp, Ragged(x, [0, 1]), 8, 3, weights, bias)
-    linear, rectified = (run(proj_activation=name)[0].values for name in ("identity", "relu"))
-    np.testing.assert_array_equal(rectified, linear.clip(0, None))
+def test_activations_that_paddle_did_not_apply_are_refused():
+    weights = np.ones((3, 8)), np.ones((2, 3))
+    run = partial(paddle.dynamic_lstmp, Ragged(np.ones((1, 8)), [0, 1]), 8, 3, weights)
+    with pytest.raises(ValueError, match="pass proj_activation='relu'"):
+        run(np.ones((1, 14)), cell_activation="relu")
+    linear, squashed = (run(np.ones((1, 14)), proj_activation=it)[0] for it in ("identity", "tanh"))
+    np.testing.assert_allclose(squashed.values, np.tanh(linear.values))
+    with pytest.raises(ValueError, match="pass neither"):
+        paddle.gru_unit(np.ones((1, 3)), np.ones((1, 1)), 3, np.ones((1, 3)), False, "relu")
 
 
 def test_gru_without_bias(rng):

@@ -77,6 +77,12 @@ def dynamic_lstmp(
     """
     op = "dynamic_lstmp"
     hidden, proj_size = _hidden_size(op, size), as_int(op, "proj_size", proj_size, least=1)
+    if proj_activation not in ("identity", cell_activation):
+        raise ValueError(
+            f"{op}: proj_activation is {proj_activation!r}, but Paddle applied cell_activation in "
+            f"its place. For a model that it trained, pass proj_activation={cell_activation!r}. "
+            "To apply two different ones, use FrozenRNN or nn.LSTM."
+        )
     if not isinstance(param_attr, tuple | list) or len(param_attr) != 2:
         raise TypeError(
             f"{op}: param_attr must be the pair (weight, projection), which fluid saves as w_0 "

@@ -23,7 +23,30 @@ def gru_unit(
         hidden: `(N, H)`.
         param_attr: `(H, 3H)`, laid out as for `dynamic_gru`.
         bias_attr: `(1, 3H)`, or False for no bias.
+        activation: Only the default, as for `gate_activation`, since fluid ignored both.
     """
+    if (activation, gate_activation) != ("tanh", "sigmoid"):
+        raise ValueError(
+            f"gru_unit: activation is {activation!r} and gate_activation {gate_activation!r}, but "
+            "fluid's layer used tanh and sigmoid whatever it was given. For a model that it "
+            "trained, pass neither. To apply them, use dynamic_gru or FrozenRNN.step."
+        )
+    return gru_cell(
+        input, hidden, size, param_attr, bias_attr, activation, gate_activation, origin_mode
+    )
+
+
+def gru_cell(
+    input: Array,
+    hidden: Array,
+    size: int,
+    param_attr: Array | None,
+    bias_attr: Array | bool | None,
+    activation: str,
+    gate_activation: str,
+    origin_mode: bool,
+) -> tuple[Array, Array, Array]:
+    """The operator `gru_unit`, which unlike the layer applies the activations that it is given."""
     op = "gru_unit"
     width, extra = divmod(as_int(op, "size", size, least=3), 3)
     if extra:

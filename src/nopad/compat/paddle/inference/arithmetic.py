@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from nopad.compat.paddle.activations import activation_named
+from nopad.compat.paddle.inference import room
 from nopad.compat.paddle.inference.rules import Value, plain, under
 from nopad.io.paddle.fluid import DTYPES
 from nopad.tensors.arrays import HostArray
@@ -20,6 +21,7 @@ def elementwise(function: Callable[..., HostArray]) -> Callable[..., HostArray]:
         """`axis` is where the axes of the operand with fewer begin, among those of the other."""
         if axis != -1 or x.ndim != y.ndim:
             x, y = (x, _aligned(y, x, axis)) if x.ndim >= y.ndim else (_aligned(x, y, axis), y)
+        room.check_broadcast(x, y)
         return function(x, y)
 
     return call
@@ -27,10 +29,10 @@ def elementwise(function: Callable[..., HostArray]) -> Callable[..., HostArray]:
 
 def _aligned(small: HostArray, large: HostArray, axis: int) -> HostArray:
     axis = large.ndim - small.ndim if axis == -1 else axis
-    shape = (1,) * axis + small.shape
-    if axis < 0 or math.prod(shape[large.ndim :]) != 1:  # Paddle drops trailing axes of size 1
+    # Paddle drops trailing axes of size 1.
+    if not 0 <= axis <= large.ndim or math.prod(small.shape[large.ndim - axis :]) != 1:
         raise ValueError(f"shape {small.shape} does not fit {large.shape} from axis {axis}.")
-    return small.reshape((shape + (1,) * large.ndim)[: large.ndim])
+    return small.reshape(((1,) * axis + small.shape + (1,) * large.ndim)[: large.ndim])
 
 
 def divide(x: HostArray, y: HostArray) -> HostArray:
@@ -90,6 +92,7 @@ def prelu(
     x: HostArray, alpha: HostArray, *, mode: Literal["all", "channel", "element"] = "all"
 ) -> HostArray:
     shape = {"all": (), "channel": (-1,) + (1,) * (x.ndim - 2), "element": x.shape[1:]}[mode]
+    room.check_broadcast(x, alpha.reshape(shape))
     return np.where(x > 0, x, x * alpha.reshape(shape))
 
 
@@ -102,6 +105,7 @@ def mul(
 ) -> HostArray:
     left, right = as_matrix(x, x_num_col_dims), as_matrix(y, y_num_col_dims)
     check_shape("mul", "X, as a matrix,", left, "rows", len(right))
+    room.check(len(left), right.shape[1])
     return (left @ right).reshape(x.shape[:x_num_col_dims] + y.shape[y_num_col_dims:])
 
 
@@ -115,6 +119,7 @@ def fc(
 ) -> HostArray:
     out = mul(x, weight, x_num_col_dims=in_num_col_dims)
     activation = activation_named("fc", "activation_type", activation_type or None)
+    room.check_broadcast(out, None if bias is None else bias.ravel())
     return activation(out if bias is None else out + bias.ravel())
 
 
@@ -134,9 +139,10 @@ def matmul(
 def matmul_v2(
     x: HostArray, y: HostArray, *, trans_x: bool = False, trans_y: bool = False
 ) -> HostArray:
-    return np.asarray(
-        (x.mT if trans_x and x.ndim > 1 else x) @ (y.mT if trans_y and y.ndim > 1 else y)
-    )
+    x, y = x.mT if trans_x and x.ndim > 1 else x, y.mT if trans_y and y.ndim > 1 else y
+    batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    room.check(*batch, *x.shape[-2:-1], *y.shape[1:][-1:])
+    return np.asarray(x @ y)
 
 
 def cos_sim(x: HostArray, y: HostArray) -> HostArray:
@@ -160,6 +166,7 @@ def layer_norm(
     begin_norm_axis: int = 1,
 ) -> HostArray:
     rows = as_matrix(x, begin_norm_axis)
+    room.check_broadcast(rows, *(it.ravel() for it in (gain, bias) if it is not None))
     rows = (rows - rows.mean(1, keepdims=True)) / np.sqrt(rows.var(1, keepdims=True) + epsilon)
     rows = rows if gain is None else rows * gain.ravel()
     return (rows if bias is None else rows + bias.ravel()).reshape(x.shape)
@@ -176,6 +183,8 @@ def batch_norm(
     data_layout: Literal["NCHW", "NHWC"] = "NCHW",
 ) -> HostArray:
     shape = (-1,) + (1,) * (x.ndim - 2 if data_layout == "NCHW" else 0)
+    room.check_broadcast(gain, variance)
+    room.check_broadcast(x, *(it.reshape(shape) for it in (gain, bias, mean, variance)))
     factor = gain / np.sqrt(variance + epsilon)
     return (x - mean.reshape(shape)) * factor.reshape(shape) + bias.reshape(shape)
 

@@ -5,12 +5,16 @@ from typing import Literal
 
 import numpy as np
 
+from nopad.compat.paddle.inference import room
 from nopad.compat.paddle.inference.arithmetic import DType, as_matrix
 from nopad.compat.paddle.inference.rules import Value, plain, under
 from nopad.io.paddle.fluid import DTYPES
+from nopad.io.source import MAX_RANK
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.checks import first_outside
 from nopad.tensors.ragged import Ragged
+
+_MOST_PARTS = 2**14
 
 
 def fill_constant(
@@ -95,14 +99,17 @@ def transpose(x: HostArray, *, axis: Sequence[int]) -> HostArray:
 
 
 def expand(x: HostArray, *, expand_times: Sequence[int]) -> HostArray:
+    room.check(*x.shape, *expand_times)
     return np.tile(x, expand_times)
 
 
 def stack(parts: list[HostArray], *, axis: int = 0) -> HostArray:
+    room.check(len(parts), *parts[0].shape)
     return np.stack(parts, axis)
 
 
 def concat(parts: list[Value], *, axis: int = 0) -> Value:
+    room.check(sum(plain(part).size for part in parts))
     joined = np.concatenate([plain(part) for part in parts], axis)
     if axis % joined.ndim:
         return under(parts[0], joined)
@@ -120,6 +127,8 @@ def split(x: Value, *, axis: int = 0, num: int = 0, sections: Sequence[int] = ()
     ends = np.cumsum([rest if size == -1 else size for size in sections], dtype=np.int64)
     if num < 1 and (not sections or ends[-1] != values.shape[axis]):
         raise ValueError(f"sections {sections} do not make up axis {axis} of {values.shape}.")
+    if num > _MOST_PARTS:
+        raise ValueError(f"num is {num}, but the limit is {_MOST_PARTS}.")
     parts = np.split(values, num if num > 0 else ends[:-1], axis)
     return [under(x, part) if axis % values.ndim else part for part in parts]
 
@@ -145,6 +154,7 @@ def slice_axes(
 
 def gather(x: HostArray, index: HostArray) -> HostArray:
     _check_range("Index", index, len(x))
+    room.check(index.size, *x.shape[1:])
     return x[index.ravel()]
 
 
@@ -153,6 +163,7 @@ def one_hot_v2(
 ) -> HostArray:
     if not allow_out_of_range:
         _check_range("X", x, depth)
+    room.check(*x.shape, depth)
     return (x[..., None] == np.arange(depth)).astype(DTYPES[dtype])
 
 
@@ -168,6 +179,8 @@ def _shape(vector: HostArray | None, sizes: Sequence[HostArray], fixed: Sequence
     """A shape may be computed, as one vector or size by size, in place of the attribute."""
     if sizes:
         return [plain(size).item() for size in sizes]
+    if vector is not None and plain(vector).size > MAX_RANK:
+        raise ValueError(f"a shape has {plain(vector).size} axes, but the limit is {MAX_RANK}.")
     return [*fixed] if vector is None else plain(vector).tolist()
 
 

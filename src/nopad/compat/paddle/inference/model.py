@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import nopad
-from nopad.compat.paddle.inference import plan
+from nopad.compat.paddle.inference import plan, room
 from nopad.compat.paddle.inference.rules import Value, plain, under
 from nopad.io.paddle import model as paddle_model, program
 from nopad.io.paddle.program import Variable
@@ -16,6 +16,7 @@ from nopad.tensors.arrays import astype, dtype_name, to_host
 from nopad.tensors.checks import (
     WORKING_DTYPES,
     as_array,
+    as_int,
     as_integers,
     check_pickle_version,
     check_shape,
@@ -34,6 +35,7 @@ def load_inference_model(
     params_filename: str | None = None,
     *,
     precision: str = "full",
+    max_values: int | None = None,
 ) -> "InferenceModel":
     """Load what fluid's `save_inference_model` wrote, to run it on NumPy arrays and `Ragged`.
 
@@ -42,6 +44,8 @@ def load_inference_model(
         model_filename: The program, if it is neither `__model__` nor the only one in the folder.
         params_filename: The file of all parameters, if the folder has several such files.
         precision: For the recurrent layers, as `FrozenRNN` takes it.
+        max_values: How many values the program may hold at once, so that a damaged one cannot
+            take all memory. The default grows with the parameters and the feeds.
 
     Raises:
         FormatError: If a file is damaged, or if the program needs operators or attribute values
@@ -59,7 +63,7 @@ def load_inference_model(
         combined = paddle_model.find_combined(program_path)
     parameters = paddle_model.read_parameters(saved, folder, combined, names)
     with blaming(program_path):
-        return InferenceModel(data, parameters, precision=precision)
+        return InferenceModel(data, parameters, precision=precision, max_values=max_values)
 
 
 class InferenceModel:
@@ -80,7 +84,12 @@ class InferenceModel:
 
     @uncompiled
     def __init__(
-        self, program_bytes: bytes, parameters: Mapping[str, Any], *, precision: str = "full"
+        self,
+        program_bytes: bytes,
+        parameters: Mapping[str, Value],
+        *,
+        precision: str = "full",
+        max_values: int | None = None,
     ) -> None:
         # FrozenRNN knows the precisions, and a program may have no recurrent layer to ask it.
         unit = dict.fromkeys(["weight_ih_l0", "weight_hh_l0"], np.ones((1, 1)))
@@ -93,8 +102,16 @@ class InferenceModel:
         parameters = {name: parameters[name] for name in names}
         self.feed_names, self.fetch_names = tuple(saved.feeds), tuple(saved.fetches)
         self._declared = [saved.variables.get(name) for name in self.feed_names]
-        self._plan = plan.make_plan(operations, parameters, precision)
-        self._stored = {"program": program_bytes, "parameters": parameters, "precision": precision}
+        self._limit, self._per_feed = room.allowance(map(plain, parameters.values()))
+        if max_values is not None:
+            self._limit, self._per_feed = as_int(_OP, "max_values", max_values, least=1), 0
+        self._plan = plan.make_plan(operations, parameters, precision, self._limit)
+        self._stored = {
+            "program": program_bytes,
+            "parameters": parameters,
+            "precision": precision,
+            "max_values": max_values,
+        }
 
     @uncompiled
     def __call__(self, /, *feeds: Any, **named_feeds: Any) -> list[Value]:
@@ -104,18 +121,28 @@ class InferenceModel:
         values = self._plan.constants.copy()
         for name, declared, feed in zip(self.feed_names, self._declared, feeds, strict=True):
             values[name] = _as_feed(name, feed, declared)
-        with np.errstate(all="ignore"):  # as in Paddle, NaN and infinity are results
-            for run, label, spent in self._plan.steps:
+        limit = self._limit + self._per_feed * sum(plain(values[it]).size for it in self.feed_names)
+        held: dict[str, int] = {}
+        # As in Paddle, NaN and infinity are results.
+        with np.errstate(all="ignore"), room.limited_to(limit) as free:
+            for run, label, made, spent in self._plan.steps:
                 try:
                     run(values)
+                    for name in made:
+                        held[name] = room.extent(plain(values[name]).shape)
+                        free.take(held[name])
                 except plan.FAULTS as error:
                     kinds = (kind for kind in (IndexError, TypeError) if isinstance(error, kind))
                     kind = next(kinds, ValueError)
                     raise kind(f"{_OP}: in the {label}: {error}") from error
                 for name in spent:
                     del values[name]
+                    free.used -= held.pop(name, 0)
+            results = [values[name] for name in self._plan.results]
+            free.used = 0
+            free.check(sum(plain(result).size for result in results))
         # Copies, as a result may be a view of a feed, a parameter or another result.
-        return [under(values[name], np.array(plain(values[name]))) for name in self._plan.results]
+        return [under(result, np.array(plain(result))) for result in results]
 
     def _in_order(self, feeds: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         rest = self.feed_names[len(feeds) :]
@@ -132,7 +159,8 @@ class InferenceModel:
     def __setstate__(self, stored: dict[str, Any]) -> None:
         check_pickle_version(_OP, stored["version"], _PICKLE_VERSION)
         arguments = stored["program"], stored["parameters"]
-        InferenceModel.__init__(self, *arguments, precision=stored["precision"])
+        options = {"precision": stored["precision"], "max_values": stored.get("max_values")}
+        InferenceModel.__init__(self, *arguments, **options)
 
     def __repr__(self) -> str:
         return f"{_OP}(feeds={[*self.feed_names]}, fetches={[*self.fetch_names]})"

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.compat.paddle.inference import recurrence
-from nopad.compat.paddle.inference.rules import bind, objections
+from nopad.compat.paddle.inference import recurrence, room
+from nopad.compat.paddle.inference.rules import Value, bind, objections, plain
 from nopad.compat.paddle.inference.table import ONLY_IN_PADDLE_1, RULES
 from nopad.io.paddle.dataflow import single_assignment, values_in, variable_of
 from nopad.io.paddle.program import Operation, Program
@@ -19,6 +19,7 @@ FAULTS = (ArithmeticError, IndexError, TypeError, ValueError)
 class Step(NamedTuple):
     run: Callable[[dict[str, Any]], None]
     label: str
+    made: list[str]
     spent: list[str]  # the values that no later step reads
 
 
@@ -60,10 +61,12 @@ def parameters_read(saved: Program, operations: list[Operation]) -> list[str]:
     return sorted(read.intersection(saved.parameters).difference(saved.feeds))
 
 
-def make_plan(operations: list[Operation], parameters: Mapping[str, Any], precision: str) -> Plan:
+def make_plan(
+    operations: list[Operation], parameters: Mapping[str, Value], precision: str, limit: int
+) -> Plan:
     constants = dict(parameters)
     try:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), room.limited_to(limit):
             operations = [it for it in operations if not _run_now(it, constants)]
             operations = recurrence.fuse(operations, constants)
         fetches = [it for it in operations if it.type == "fetch"]
@@ -72,7 +75,8 @@ def make_plan(operations: list[Operation], parameters: Mapping[str, Any], precis
         for operation in reversed(operations):
             if operation.type != "fetch":
                 spent = {*values_in(operation.inputs)} - needed
-                steps.append(Step(_bind(operation, precision), _label(operation), sorted(spent)))
+                run, made = _bind(operation, precision), values_in(operation.outputs)
+                steps.append(Step(run, _label(operation), made, sorted(spent)))
                 needed |= spent
     except FAULTS as error:
         raise FormatError(f"its parameters do not fit its operators: {error}") from None
@@ -85,6 +89,8 @@ def _run_now(operation: Operation, constants: dict[str, Any]) -> bool:
     if not is_constant or operation.type in ("fetch", *MODES):
         return False
     bind(RULES[operation.type], operation)(constants)
+    made = [constants[name] for name in values_in(operation.outputs) if name in constants]
+    room.current.get().take(sum(room.extent(plain(it).shape) for it in made))
     return True
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 import nopad
+from nopad.compat.paddle.inference import room
 from nopad.compat.paddle.inference.arithmetic import as_matrix
 from nopad.compat.paddle.inference.rules import Rule, plain
 from nopad.io.paddle.dataflow import affine_ending_in, makers, values_in
@@ -86,6 +87,7 @@ def rule_for(operation: Operation, precision: str) -> Rule:
     def call(inputs: list[Ragged], h: Any, c: Any) -> tuple[Ragged, Ragged | None]:
         x = inputs[0]
         check_ragged(mode, "its input", x)
+        room.check(sum(plain(it).size for it in inputs))
         if len(inputs) > 1 or x.values.ndim != 2:
             x = x.with_values(np.concatenate([as_matrix(plain(it), 1) for it in inputs], 1))
         if has_fluid_gates:
@@ -108,6 +110,7 @@ def _with_its_fc(
     if computed := [slot for slot in slots if inputs[slot][0] not in constants]:
         raise ValueError(f"nopad lacks {op} with a {computed[0]} that depends on the feeds.")
     parts = {part: plain(constants[inputs[slot][0]]) for slot, part in slots.items()}
+    room.current.get().take(sum(part.size for part in parts.values()))  # each layer has a copy
     mode, weights, implied = fluid_layers.own_weights(op, parts)
     options = implied | fluid_layers.options_of(operation)
     if mode != fluid_layers.MODES[op]:
@@ -116,6 +119,7 @@ def _with_its_fc(
         )
     # An fc that something else reads is computed anyway, so folding it would do the work twice.
     if fc := affine_ending_in(inputs["Input"][0], private, constants):
+        room.current.get().take(sum(constants[name].size for name in fc.weights))
         parts["fc.w_0"] = np.concatenate([constants[name] for name in fc.weights])
         parts |= {"fc.b_0": constants[fc.bias]} if fc.bias else {}
         weights, inputs = fluid_layers.unpack(op, parts)[0], inputs | {"Input": fc.inputs}
@@ -173,9 +177,11 @@ def _with_projected_table(
     weights = dict(operation.attributes["weights"])
     first = [weights.pop(name) for name in sorted(weights) if name.startswith("weight_ih_l0")]
     projection = np.concatenate(first).T
-    size = len(table) * projection.shape[1] * table.itemsize
-    if table.shape[1:] != projection.shape[:1] or size > LARGEST_PROJECTED_BYTES:
+    count, free = len(table) * projection.shape[1], room.current.get()
+    fits = count * table.itemsize <= LARGEST_PROJECTED_BYTES and count <= free.left // 2
+    if table.shape[1:] != projection.shape[:1] or not fits:
         return None
+    free.take(count)
     name = f"{lookup.inputs['W'][0]}\0for {lookup.outputs['Out'][0]}"
     constants[name], lookup.inputs["W"] = table @ projection, [name]
     options = operation.attributes["options"] | {"preprojected": True}

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from nopad.compat.paddle import chunks, labelling, lod, lookup, regrouping, sequence, units, windows
+from nopad.compat.paddle.inference import room
 from nopad.compat.paddle.inference.arithmetic import DType, as_matrix
 from nopad.compat.paddle.inference.rules import Value, plain
 from nopad.io.paddle.fluid import DTYPES
@@ -17,11 +18,13 @@ _UNIT_ACTIVATIONS = ("identity", "sigmoid", "tanh", "relu")
 
 def lookup_table(ids: Value, table: Array, *, padding_idx: int = -1) -> Value:
     padding = None if padding_idx == -1 else padding_idx
+    room.check(*plain(ids).shape, *table.shape[1:])
     return lookup.embedding(ids, table.shape, padding_idx=padding, param_attr=table)
 
 
 def lookup_table_v2(ids: Value, table: Array, *, padding_idx: int = -1) -> Value:
     padding = None if padding_idx == -1 else padding_idx
+    room.check(*plain(ids).shape, *table.shape[1:])
     return lookup.fluid_embedding(ids, table.shape, padding_idx=padding, param_attr=table)
 
 
@@ -38,6 +41,7 @@ def sequence_pool(
     pooltype: Literal["AVERAGE", "SUM", "SQRT", "MAX", "FIRST", "LAST"] = "AVERAGE",
     pad_value: float = 0.0,
 ) -> Value:
+    room.check(_count(x), *plain(x).shape[1:])
     return sequence.sequence_pool(x, pooltype, pad_value=pad_value)
 
 
@@ -49,6 +53,7 @@ def sequence_conv(
     contextStart: int = 0,
     contextStride: Literal[1] = 1,
 ) -> Ragged:
+    room.check(len(plain(x)), weight.shape[-1])
     return windows.sequence_conv(
         x, weight.shape[-1], contextLength, padding_start=contextStart, param_attr=weight
     )
@@ -59,6 +64,7 @@ def row_conv(x: Value, weight: Array) -> Value:
 
 
 def sequence_enumerate(x: Ragged, *, win_size: int, pad_value: int = 0) -> Ragged:
+    room.check(len(plain(x)), win_size)
     return windows.sequence_enumerate(x, win_size, pad_value)
 
 
@@ -71,14 +77,34 @@ def sequence_reshape(x: Ragged, *, new_dim: int) -> Ragged:
 
 
 def sequence_expand(x: Value, y: Ragged, *, ref_level: int = -1) -> Value:
+    if isinstance(y, Ragged) and -len(y.lod) <= ref_level < len(y.lod):
+        repeats = np.diff(y.lod[ref_level])
+        if isinstance(x, Ragged) and _count(x) == len(repeats):
+            repeats = repeats * np.diff(x.offsets)
+        room.check(repeats.sum(), *plain(x).shape[1:])
     return sequence.sequence_expand(x, y, ref_level)
 
 
+def sequence_expand_as(x: Value, y: Ragged) -> Ragged:
+    room.check(len(plain(y)), *plain(x).shape[1:])
+    return regrouping.sequence_expand_as(x, y)
+
+
+def sequence_concat(parts: list[Ragged]) -> Ragged:
+    room.check(sum(plain(part).size for part in parts))
+    return sequence.sequence_concat(parts)
+
+
 def sequence_pad(x: Ragged, pad: Value, *, padded_length: int = -1) -> tuple[Array, Array]:
+    if isinstance(x, Ragged):
+        steps = max(padded_length, np.diff(x.offsets).max(initial=0))
+        room.check(_count(x), steps, *x.values.shape[1:])
     return sequence.sequence_pad(x, plain(pad), padded_length)
 
 
 def sequence_mask(x: Array, longest: Array | None, *, out_dtype: DType, maxlen: int = -1) -> Array:
+    steps = np.max(longest) if longest is not None else maxlen
+    room.check(*x.shape, np.max(x, initial=0) if steps < 0 else steps)
     mask = sequence.sequence_mask(x, max(maxlen, -1) if longest is None else longest, "bool")
     return np.asarray(mask, DTYPES[out_dtype])
 
@@ -136,4 +162,8 @@ def gru_unit(
 ) -> tuple[Array, ...]:
     names = _UNIT_ACTIVATIONS[activation], _UNIT_ACTIVATIONS[gate_activation]
     bias_attr = False if bias is None else bias
-    return units.gru_unit(x, hidden, weight.shape[-1], weight, bias_attr, *names, origin_mode)
+    return units.gru_cell(x, hidden, weight.shape[-1], weight, bias_attr, *names, origin_mode)
+
+
+def _count(x: Value) -> int:
+    return len(x.offsets) - 1 if isinstance(x, Ragged) else 0
