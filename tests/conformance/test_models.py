@@ -1,6 +1,4 @@
-"""Old models give their framework's results, or a clear refusal; never other results in silence."""
-
-import warnings
+"""Old models give their framework's results, or a clear refusal, never other results."""
 
 import pytest
 
@@ -42,12 +40,9 @@ def test_a_layer_opens_from_its_own_files(row):
 
 
 @each(LAYERS)
-def test_a_layer_is_never_wrong_in_silence(row):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            rnn = nopad.io.frozen_rnn(arrays=nopad.io.load(row["path"]), **row["load"])
-        except ValueError:
-            return
-    if not caught:
-        assert_layer_is_right(rnn, row["io"])
+def test_a_layer_without_its_graph_is_right_or_refused(row):
+    try:
+        rnn = nopad.io.frozen_rnn(arrays=nopad.io.load(row["path"]), **row["load"])
+    except ValueError:
+        return
+    assert_layer_is_right(rnn, row["io"])

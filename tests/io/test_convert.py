@@ -1,3 +1,4 @@
+import io
 import itertools
 import json
 import pickle
@@ -92,6 +93,14 @@ def test_listing(capsys):
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert len(lines) == 5 + 12 + 1
     assert {"counts int64 (200,) dense", "csr float32 (4, 6) csr, 4 values stored"} < set(lines)
+
+
+def test_names_are_listed_into_a_pipe_with_windows_encoding(tmp_path, monkeypatch):
+    np.savez(tmp_path / "a.npz", é权=np.ones(3))
+    monkeypatch.setattr("sys.stdout", pipe := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert convert(tmp_path / "a.npz", "--list") == 0
+    pipe.seek(0)
+    assert pipe.read().startswith("é\\u6743")
 
 
 def test_only_force_overwrites_and_never_the_input(out, capsys):

@@ -1,6 +1,7 @@
 """What `load`, `frozen_rnn` and `nopad convert` make of the files beside the weights."""
 
 import json
+import re
 import shutil
 from contextlib import nullcontext
 
@@ -82,18 +83,41 @@ def test_a_learnt_initial_state_is_not_dropped_in_silence(tmp_path, source):
         )
     )
     is_learnt = source == "start"
-    with pytest.warns(UserWarning, match=r"made of \['start'\]") if is_learnt else nullcontext():
+    with pytest.raises(ValueError, match=r"with \['start'\]") if is_learnt else nullcontext():
         frozen_rnn("gru", folder)
+    frozen_rnn("gru", folder, ignore_state=True)
+
+
+@pytest.mark.parametrize(
+    ("before", "remedy"),
+    [
+        (("fill_constant_batch_size_like", {"Input": "x"}, {"Out": "h"}, {"value": 0.0}), None),
+        (("fill_constant", {}, {"Out": "h"}, {"value": 0.5}), {"ignore_state": True}),
+        (("scale", {"X": "x"}, {"Out": "h"}, {"bias": 1.0}), {"ignore_state": True}),
+        (("sequence_reverse", {"X": "x"}, {"Y": "x"}, {}), {"reverse": True}),
+    ],
+)
+def test_what_a_program_does_before_a_layer(tmp_path, before, remedy):
+    folder = shutil.copytree(MODELS / "fluid_fc_without_bias/model", tmp_path / "model")
+    (folder / "__model__").write_bytes(
+        program_bytes(
+            before,
+            ("mul", {"X": "x", "Y": "fc_0.w_0"}, {"Out": "gates"}, {}),
+            ("gru", {"Input": "gates", "Weight": "gru_0.w_0", "H0": "h"}, {"Hidden": "y"}, {}),
+        )
+    )
+    with pytest.raises(ValueError, match=f"{next(iter(remedy))}=True") if remedy else nullcontext():
+        frozen_rnn("gru", folder)
+    frozen_rnn("gru", folder, **remedy or {})
 
 
 def test_without_a_graph_the_order_is_asked_for():
-    with pytest.warns(UserWarning, match="gates='igfo'"):
-        default = rnn_state_dict(load(BY_HAND))
-    np.testing.assert_array_equal(default["bias_ih_l0"], load(BY_HAND)["arg:l0_i2h_bias"])
+    with pytest.raises(ValueError, match="gates='igfo'"):
+        rnn_state_dict(load(BY_HAND))
     assert_layer_is_right(
         frozen_rnn("lstm", load(BY_HAND), gates="icfo"), BY_HAND.parent / "io.npz"
     )
-    with pytest.warns(UserWarning, match="the files say 'igfo'"):
+    with pytest.raises(ValueError, match="the files say 'igfo'"):
         frozen_rnn("lstm", BY_HAND, gates="ifgo")
 
 
@@ -116,32 +140,83 @@ def test_a_program_gives_roles_options_and_the_fc():
     x = stored(file, "in_x")
     assert_same(frozen_rnn("lstm", folder, prefix="lstmp_0")(x)[0], stored(file, "out_6"))
     assert_same(frozen_rnn("gru", folder, prefix="gru_1")(x)[0], stored(file, "out_11"))
-    with pytest.warns(UserWarning, match="no single linear fc"):
-        assert_same(frozen_rnn("gru", folder, prefix="gru_2")(x)[0], stored(file, "out_12"))
-    with pytest.warns(UserWarning, match="give the module {'reverse': True}"):
-        weights = rnn_state_dict(MODELS / "tagger/model", prefix="low_bw")
+    with pytest.raises(ValueError, match=r"no single linear fc.*fc=False"):
+        frozen_rnn("gru", folder, prefix="gru_2")
+    assert_same(frozen_rnn("gru", folder, prefix="gru_2", fc=False)(x)[0], stored(file, "out_12"))
+    weights = rnn_state_dict(MODELS / "tagger/model", prefix="low_bw")
+    assert "needs reverse=True" in weights
     assert weights["weight_ih_l0"].shape[1] == load(MODELS / "tagger/model")["word_emb"].shape[1]
 
 
 @pytest.mark.parametrize(
-    ("name", "suspect"),
-    [("fluid_gru_bias_renamed", "gru_bias"), ("fluid_fc_bias_renamed", "fc_bias")],
+    ("name", "rename"),
+    [
+        ("fluid_gru_bias_renamed", {"gru_bias": "gru_0.b_0"}),
+        ("fluid_fc_bias_renamed", {"fc_bias": "fc_0.b_0"}),
+    ],
 )
-def test_a_bias_that_may_be_renamed_is_pointed_out(name, suspect):
-    with pytest.warns(UserWarning, match=rf"\['{suspect}'\] could be it"):
-        frozen_rnn("gru", load(MODELS / name / "model"), fc="fc_0")
+def test_a_bias_that_may_be_renamed_is_asked_about(name, rename):
+    arrays = load(MODELS / name / "model")
+    with pytest.raises(ValueError, match=re.escape(f"rename={rename}")):
+        frozen_rnn("gru", arrays, fc="fc_0")
+    rnn = frozen_rnn("gru", arrays, fc="fc_0", rename=rename)
+    assert_layer_is_right(rnn, MODELS / name / "io.npz")
+    frozen_rnn("gru", arrays, fc="fc_0", rename=dict.fromkeys(rename))
 
 
-def test_no_array_is_dropped_in_silence():
+def test_no_array_is_dropped_unasked():
     arrays = load(FILES / "nn_gru.pdparams")
-    with pytest.warns(UserWarning, match=r"\['weight_ho_l0'\] are named like"):
-        frozen_rnn("gru", arrays | {"weight_ho_l0": np.ones((4, 4))})
-    with pytest.warns(UserWarning, match=r"\['', 'decoder'\], '' is taken"):
-        frozen_rnn("gru", arrays | load(MODELS / "gluon_gru_cell/model.params"))
+    with pytest.raises(ValueError, match=r"rename=\{'weight_ho_l0': None\}"):
+        frozen_rnn("gru", more := arrays | {"weight_ho_l0": np.ones((4, 4))})
+    frozen_rnn("gru", more, rename={"weight_ho_l0": None})
+    with pytest.raises(ValueError, match=r"\['', 'decoder'\]. Choose one"):
+        frozen_rnn("gru", more := arrays | load(MODELS / "gluon_gru_cell/model.params"))
+    frozen_rnn("gru", more, prefix="")
     cell = load(MODELS / "gluon_lstm_cell/model.params")
     stack = {f"net.{at}.{name}": it for at in ("0", "1.base_cell") for name, it in cell.items()}
-    with pytest.warns(UserWarning, match=r"net\.1\.base_cell\.h2h_bias"):
+    with pytest.raises(ValueError, match=r"net\.1\.base_cell\.h2h_bias"):
         frozen_rnn("lstm", stack, prefix="net")
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "mode", "layers"),
+    [
+        ("paddle2_jit_lstm", "model.pdiparams", "lstm", 2),
+        ("paddle2_static_inference", "model.pdiparams", "lstm", 1),
+        ("paddle2_static_gru", "model.pdparams", "gru", 2),
+    ],
+)
+def test_numbered_cells_need_their_number_of_layers(name, file, mode, layers):
+    arrays = load(MODELS / name / file)
+    with pytest.raises(ValueError, match=f"layers={layers}"):
+        frozen_rnn(mode, arrays)
+    assert_layer_is_right(frozen_rnn(mode, arrays, layers=layers), MODELS / name / "io.npz")
+    with pytest.raises(ValueError, match="layers is 7"):
+        frozen_rnn(mode, arrays, layers=7)
+
+
+def test_cells_with_a_block_between_are_no_stack():
+    cells = load(MODELS / "gluon_stacked_cells/model.params")
+    apart = {name.replace("1.", "2."): it for name, it in cells.items()}
+    with pytest.raises(ValueError, match="only dropout, pass layers=2"):
+        frozen_rnn("gru", apart)
+    assert_layer_is_right(frozen_rnn("gru", apart, layers=2), MODELS / "gluon_stacked_cells/io.npz")
+    with pytest.raises(ValueError, match=r"\['1.weight'\]"):
+        frozen_rnn("gru", apart | {"1.weight": np.eye(4)}, layers=2)
+    frozen_rnn("gru", apart | {"1.weight": np.eye(4)}, prefix="2")
+
+
+@pytest.mark.parametrize(
+    ("path", "ahead", "back"),
+    [
+        (MORE / "mx_side_by_side/model-0001.params", "l0", "l1"),
+        (MORE / "mx_unfused/model-0001.params", "enc_l0", "enc_r0"),
+        (MODELS / "paddle2_birnn/model.pdparams", "encoder.cell_fw", "encoder.cell_bw"),
+    ],
+)
+def test_one_direction_of_two_keeps_its_direction(path, ahead, back):
+    assert "reverse" not in repr(frozen_rnn("lstm", path, prefix=ahead))
+    assert "reverse=True" in repr(frozen_rnn("lstm", path, prefix=back))
 
 
 def test_one_cell_of_a_stack():
@@ -158,7 +233,7 @@ def test_one_cell_of_a_stack():
         ("lstm", BY_HAND, {"gates": "iffo"}, "gates must order"),
         ("lstm", BY_HAND, {"gates": "rzn"}, "4 gate blocks"),
         ("rnn_tanh", MORE / "mx_fused_relu/model-0001.params", {}, "graph says 'rnn_relu'"),
-        ("lstm", MORE / "mx_side_by_side/model-0001.params", {}, "joins them in another way"),
+        ("lstm", MORE / "mx_side_by_side/model-0001.params", {}, "Choose one with prefix"),
         ("gru", MODELS / "fluid_combined_gru/model", {"gates": "rzn"}, "only one order"),
         ("gru", MODELS / "fluid_combined_gru/model", {"fc": "fc_1"}, "'fc_0.w_0' feeds"),
         ("gru", MODELS / "fluid_all_renamed/model", {}, "pass its path"),
@@ -172,7 +247,7 @@ def test_what_the_files_contradict(mode, path, options, message):
 @pytest.mark.parametrize(
     ("old", "new", "error", "message"),
     [
-        ('"nodes"', "", FormatError, "no JSON"),
+        ('"nodes"', "", FormatError, "not JSON"),
         ('"nodes"', '"edges"', FormatError, "no list of nodes"),
         ("[1, 0, 0]", "[99, 0, 0]", FormatError, "node 4 is damaged"),
         ('"state_size": "4"', '"state_size": "x"', FormatError, "lacks its weights, mode or sizes"),

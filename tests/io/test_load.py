@@ -1,13 +1,16 @@
 """What sound files give. The conformance tests compare every recorded value."""
 
+import os
 import pickle
 import shutil
 from collections import OrderedDict
 
 import numpy as np
 import pytest
+import safetensors.torch
+import torch
 
-from nopad.io import FormatError, load
+from nopad.io import FormatError, frozen_rnn, load, rnn_state_dict
 from tests.io.samples import (
     FILES,
     FLUID_NAMES,
@@ -15,6 +18,7 @@ from tests.io.samples import (
     V2,
     V3,
     contents,
+    fluid_tensor,
     mx_dense,
     mx_file,
     mx_sparse,
@@ -104,6 +108,60 @@ def test_sliced_arrays_come_back_whole(load_bytes):
     flat = np.arange(6, dtype="f4")
     loaded = load_bytes(pickle.dumps(sliced((2, 3), flat[:4], flat[4:]), 2))
     assert contents(loaded) == contents({"w": flat.reshape(2, 3)})
+
+
+def test_bfloat16_comes_as_its_numbers(load_bytes):
+    values = torch.tensor([1.5, -3e20], dtype=torch.bfloat16)
+    bits = values.view(torch.uint16).numpy()
+    fluid = fluid_tensor(b"\x02", bits.tobytes()).replace(b"\x08\x05", b"\x08\x16")
+    mxnet = mx_file(mx_dense((2,), bits.tobytes(), dtype_code=12))
+    for data in fluid, mxnet, pickle.dumps({"w": bits}), safetensors.torch.save({"w": values}):
+        (array,) = load_bytes(data).values()
+        assert contents(array) == contents(values.float().numpy())
+
+
+def test_plain_safetensors_give_a_layer(tmp_path):
+    saved = torch.nn.GRU(3, 4, 2).state_dict()
+    saved["bias_ih_l0"] = saved["bias_ih_l0"].bfloat16()
+    safetensors.torch.save_file(saved, path := tmp_path / "model.safetensors")
+    for source in path, saved:
+        torch.testing.assert_close(dict(rnn_state_dict(source)), dict(saved), check_dtype=False)
+    with pytest.raises(ValueError, match="bits of bfloat16"):
+        rnn_state_dict(saved | {"bias_ih_l0": saved["bias_ih_l0"].view(torch.uint16).numpy()})
+
+
+@pytest.mark.parametrize(("zipped", "protocol"), [(True, 2), (False, 2), (False, 4)])
+def test_a_torch_checkpoint_is_named_as_one(tmp_path, zipped, protocol):
+    options = {"_use_new_zipfile_serialization": zipped, "pickle_protocol": protocol}
+    torch.save({"w": torch.ones(2)}, tmp_path / "model.bin", **options)
+    with pytest.raises(FormatError, match=r"a torch checkpoint.*weights_only=True"):
+        load(tmp_path / "model.bin")
+
+
+def test_stray_files_are_passed_over_but_damaged_tensors_are_not(tmp_path):
+    folder = shutil.copytree(FILES / "fluid_vars", tmp_path / "model")
+    (folder / "conf").mkdir()
+    strays = {"README.md": b"Hi", "LICENSE": b"MIT" * 9, "__init__.py": b"", "conf/a.dic": b"0\ta"}
+    for name, data in strays.items():
+        (folder / name).write_bytes(data)
+    np.savez(folder / "io.npz", x=np.ones(2))
+    assert contents(load(folder)) == contents(load(FILES / "fluid_vars"))
+    good = (folder / "crfw").read_bytes()
+    for bad in b"", good[:3], b"\1" + good[1:], b"version https://git-lfs.github.com/spec/v1\n":
+        (folder / "crfw").write_bytes(bad)
+        with pytest.raises(FormatError, match="crfw"):
+            load(folder)
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="needs a path for a pipe")
+def test_a_pipe_is_read():
+    reader, writer = os.pipe()  # as from `nopad convert <(zcat model.params.gz)`
+    os.write(writer, (FILES / "gluon_gru.params").read_bytes())
+    os.close(writer)
+    try:
+        assert "'gru'" in repr(frozen_rnn("gru", f"/dev/fd/{reader}"))
+    finally:
+        os.close(reader)
 
 
 def test_reading_needs_neither_torch_nor_numba(run_python):

@@ -1,5 +1,7 @@
 """Layers from ONNX files give what ONNX Runtime gives, or are refused by name."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -8,10 +10,8 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from nopad import Ragged, io
+from nopad import Ragged, io, nn
 from nopad.cli import main
-
-pytestmark = pytest.mark.filterwarnings("error:io\\.:UserWarning")
 
 X = np.random.default_rng(0).standard_normal((6, 2, 4)).astype("f")
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
@@ -94,9 +94,32 @@ def test_what_cannot_be_honoured_is_named(save, attributes, named):
         io.frozen_rnn("lstm", save([node(**attributes)], weights()))
 
 
-def test_a_state_dict_warns_of_options(save):
-    with pytest.warns(UserWarning, match="reset_after"):
-        io.rnn_state_dict(save([node("GRU")], weights("GRU")))
+@pytest.mark.parametrize(
+    ("kind", "attributes", "options"),
+    [
+        ("GRU", {}, {"reset_after": False}),
+        ("LSTM", {"direction": "reverse"}, {"reverse": True}),
+        ("RNN", {"activations": ["Sigmoid"]}, {"candidate_activation": "sigmoid"}),
+    ],
+)
+def test_a_state_dict_loads_only_into_the_same_equations(save, kind, attributes, options):
+    path = save([node(kind, **attributes)], weights(kind))
+    saved = io.rnn_state_dict(path)
+    for library in nn, torch.nn:
+        with pytest.raises(RuntimeError, match=f"{next(iter(options))}="):
+            getattr(library, kind)(4, 4).load_state_dict(saved)
+    model = torch.nn.ModuleDict({"rnn": getattr(nn, kind)(4, 4, **options)})
+    model.load_state_dict({f"rnn.{name}": it for name, it in saved.items()})
+    check(model.rnn.freeze(), reference(path))
+
+
+def test_a_state_dict_of_torchs_equations_fits_no_others(save):
+    saved = io.rnn_state_dict(save([node("RNN", activations=["Relu"])], weights("RNN")))
+    torch.nn.RNN(4, 4, nonlinearity="relu").load_state_dict(saved)
+    nn.RNN(4, 4, nonlinearity="relu").load_state_dict(saved)
+    for other in nn.RNN(4, 4), nn.RNN(4, 4, nonlinearity="relu", reverse=True):
+        with pytest.raises(RuntimeError, match="mode='rnn_relu'"):
+            other.load_state_dict(saved, strict=False)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -175,26 +198,72 @@ def test_a_model_that_onnx_runtime_quantised(save, tmp_path, per_channel):
     check(io.frozen_rnn("lstm", small), reference(path), 1e-2)
 
 
-def test_a_learnt_initial_state_is_not_dropped_in_silence(save):
+SUMS = ("ReduceSum", ["X", "axes"], ["sums"]), ("Mul", ["sums", "zero"], ["zeros"])
+STATES = {
+    "stored": [("Identity", ["learnt"], ["h"])],
+    "expanded": [("Shape", ["X"], ["sizes"]), ("Expand", ["learnt", "sizes"], ["h"])],
+    "added to zeros": [*SUMS, ("Add", ["zeros", "learnt"], ["h"])],
+    "a function of zeros": [*SUMS, ("Sigmoid", ["zeros"], ["h"])],
+    "zeros": [*SUMS, ("Identity", ["zeros"], ["h"])],
+}
+
+
+@pytest.mark.parametrize("how", STATES)
+def test_an_initial_state_of_the_graph_is_not_dropped(save, how):
+    nodes = [*(helper.make_node(*it) for it in STATES[how]), node(inputs=[*"XWRB", "", "h"])]
+    arrays = {"learnt": np.ones((1, 1, 4), "f"), "axes": [0, 2], "zero": np.float32(0)}
+    path = save(nodes, weights() | arrays)
+    with nullcontext() if how == "zeros" else pytest.raises(ValueError, match="ignore_state=True"):
+        io.frozen_rnn("lstm", path)
+    io.frozen_rnn("lstm", path, ignore_state=True)
+
+
+FLIPS = {
+    "Slice": ["last", "far", "axis", "last"],
+    "ReverseSequence": ["lengths"],
+    "Gather": ["order"],
+}
+FLIP_ARRAYS = {"last": [-1], "far": [-(2**62)], "axis": [0], "lengths": [6, 6], "one": [1]}
+
+
+@pytest.mark.parametrize("kind", FLIPS)
+def test_a_reversed_input_is_asked_about(save, kind):
+    nodes = [helper.make_node(kind, ["X", *FLIPS[kind]], ["x"]), node(inputs=["x", *"WRB"])]
+    path = save(nodes, weights() | FLIP_ARRAYS | {"order": [5, 4, 3, 2, 1, 0]})
+    with pytest.raises(ValueError, match="reverse=True"):
+        io.frozen_rnn("lstm", path)
+    check(io.frozen_rnn("lstm", path, reverse=True), reference(path)[::-1])
+
+
+@pytest.mark.parametrize("kind", ["Slice", "ReverseSequence"])
+def test_a_node_between_two_reversals_runs_backwards(save, kind):
     nodes = [
-        helper.make_node("Shape", ["X"], ["sizes"], start=1),
-        helper.make_node("Expand", ["learnt", "sizes"], ["h"]),
-        node(inputs=[*"XWRB", "", "h"]),
+        helper.make_node(kind, ["X", *FLIPS[kind]], ["x"]),
+        node(inputs=["x", *"WRB"], output="y"),
+        helper.make_node("Squeeze", ["y", "one"], ["rows"]),
+        helper.make_node(kind, ["rows", *FLIPS[kind]], ["Y"]),
     ]
-    with pytest.warns(UserWarning, match="initial_h.*learnt"):
-        io.frozen_rnn("lstm", save(nodes, weights() | {"learnt": np.ones((1, 1, 4), "f")}))
+    path = save(nodes, weights() | FLIP_ARRAYS)
+    check(io.frozen_rnn("lstm", path), reference(path))
 
 
-@pytest.mark.parametrize(
-    "inputs", [["X", "last", "far", "axis", "last"], ["X", "lengths"]], ids=["slice", "sequences"]
-)
-def test_a_reversed_input_is_pointed_out(save, inputs):
-    flip = helper.make_node("Slice" if inputs[2:] else "ReverseSequence", inputs, ["x"])
-    arrays = weights() | {"last": [-1], "far": [-99], "axis": [0], "lengths": [6, 6]}
-    path = save([flip, node(inputs=["x", *"WRB"])], arrays)
-    with pytest.warns(UserWarning, match="reverse=True reads in that order"):
-        rnn = io.frozen_rnn("lstm", path, reverse=True)
-    check(rnn, reference(path)[::-1])
+@pytest.mark.parametrize("layout", ["download cache", "hard link", "model alone", "elsewhere"])
+def test_external_data_behind_a_link(save, tmp_path, layout):
+    expected = reference(save([node()], weights()))
+    path = save([node()], weights(), save_as_external_data=True, location="w", size_threshold=0)
+    (snapshot := tmp_path / "snapshot").mkdir()
+    link = snapshot / "m.onnx"
+    if layout in ("hard link", "elsewhere"):
+        link.hardlink_to(path)
+    else:
+        link.symlink_to(path)
+    if layout == "hard link":
+        (snapshot / "w").hardlink_to(tmp_path / "w")
+    elif layout != "model alone":
+        (snapshot / "w").symlink_to((tmp_path / "w").rename(tmp_path / "blob"))
+    refusal = pytest.raises(io.FormatError, match="outside the model's folder")
+    with refusal if layout == "elsewhere" else nullcontext():
+        check(io.frozen_rnn("lstm", link), expected)
 
 
 def test_external_data_stays_in_the_folder(save, tmp_path):

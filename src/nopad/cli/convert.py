@@ -1,6 +1,8 @@
 """Convert MXNet, Paddle or ONNX weights to .safetensors or .npz, or list them."""
 
 import argparse
+import io
+import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "input",
         metavar="IN",
         type=Path,
-        help="a .params, .pdparams or .onnx file, fluid tensors, or a Paddle model's folder",
+        help="a .params, .pdparams, .onnx or .safetensors file, fluid tensors, or a Paddle folder",
     )
     parser.add_argument(
         "output", metavar="OUT", type=Path, nargs="?", help="a .safetensors or .npz file to write"
@@ -36,6 +38,8 @@ def run(args: argparse.Namespace) -> None:
     from nopad.io.paddle import program
     from nopad.io.paddle.model import find_combined, find_program
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot spell every name
+        sys.stdout.reconfigure(errors="backslashreplace")
     if args.output is None and not args.list:
         raise ValueError("give an output file, before any --names, or pass --list.")
     if args.output is not None:

@@ -1,12 +1,15 @@
 """`load`: tell a file's format from its first bytes, and hand it to that reader."""
 
 import os
+import shutil
 import stat
+import tempfile
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from nopad.io import torch_files
 from nopad.io.converted import containers
 from nopad.io.mxnet import params as mxnet
 from nopad.io.onnx import file as onnx_file
@@ -16,11 +19,12 @@ from nopad.tensors.errors import FormatError, blaming
 
 
 def load(path: str | os.PathLike[str], *, names: Iterable[str] | None = None) -> dict[str, Any]:
-    """Read the arrays of an MXNet, Paddle, ONNX or converted file. The content tells the format.
+    """Read the arrays of an MXNet, Paddle, ONNX or safetensors file. The content tells which.
 
     Args:
         path: A `.params` file of MXNet 1 or 2; a fluid tensor file, combined file or folder; a
-            `.pdparams` file; an `.onnx` file; or the output of `nopad convert`.
+            `.pdparams` file; an `.onnx` or `.safetensors` file; or the output of `nopad convert`.
+            It may be a pipe.
         names: For fluid alone. In a combined file, which stores no names, those of all its
             tensors, in any order; by default they come from the program or the `.info` file
             beside it. In a folder, the files to read.
@@ -38,14 +42,20 @@ def load(path: str | os.PathLike[str], *, names: Iterable[str] | None = None) ->
     if path.is_dir():
         return paddle_model.read_folder(path) if names is None else fluid.read_folder(path, names)
     with blaming(path):
+        if path.is_fifo():  # the readers seek, and check sizes against the whole
+            with tempfile.TemporaryDirectory() as folder, path.open("rb") as pipe:
+                with (copy := Path(folder, path.name)).open("wb") as file:
+                    shutil.copyfileobj(pipe, file)
+                return _read_file(copy, names)
         if not stat.S_ISREG(path.stat().st_mode):
-            raise FormatError("it is not a regular file, so its size is unknown. Save it first.")
+            raise FormatError("it is neither a regular file, a folder nor a pipe.")
         return _read_file(path, names)
 
 
 def _read_file(path: Path, names: list[str] | None) -> dict[str, Any]:
     with path.open("rb") as file:
-        head = file.read(9)
+        head = file.read(32)
+    torch_files.refuse_pickle(head)
     if names is not None and not head.startswith(fluid.MAGIC):
         raise FormatError(
             "names were given, but it is not a fluid file, the one kind to need them."
@@ -72,7 +82,7 @@ def _read_file(path: Path, names: list[str] | None) -> dict[str, Any]:
         raise FormatError(f"it is truncated: it has only {len(head)} bytes.")
     raise FormatError(
         f"it has the wrong magic number: it starts with {head[:8]!r}, unlike any MXNet, fluid, "
-        ".pdparams, ONNX or converted file."
+        ".pdparams, ONNX, safetensors or npz file."
     )
 
 

@@ -1,12 +1,13 @@
 """Reading from a file that may lie: no size is believed until the bytes are known to be there."""
 
+import io
 import math
 import os
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,6 +16,9 @@ from nopad.tensors.arrays import HostArray
 from nopad.tensors.errors import FormatError
 
 MAX_RANK = 32
+BFLOAT16 = "bfloat16"  # NumPy has no such dtype, so `Source.array` gives float32 for it
+
+_Value = TypeVar("_Value")
 
 
 class Source:
@@ -52,6 +56,8 @@ class Source:
         return struct.unpack(code, self.read(struct.calcsize(code), what))[0]
 
     def array(self, dtype: DTypeLike, shape: Sequence[int], what: str) -> HostArray:
+        if isinstance(dtype, str) and dtype == BFLOAT16:
+            return from_bfloat16(self.array("<u2", shape, what))
         return view(self.read(byte_size(dtype, shape, what), what), dtype, shape, what)
 
     def expect_end(self) -> None:
@@ -63,6 +69,10 @@ class Source:
 
 @contextmanager
 def opened(path: Path) -> Iterator[Source]:
+    if path.is_fifo():  # its size is known only at its end
+        data = path.read_bytes()
+        yield Source(io.BytesIO(data), len(data))
+        return
     with path.open("rb") as file:
         yield Source(file, os.fstat(file.fileno()).st_size)
 
@@ -89,7 +99,14 @@ def view(data: bytearray, dtype: DTypeLike, shape: Sequence[int], what: str) -> 
     return array
 
 
-def add_once(arrays: dict[str, Any], name: str, value: Any) -> None:
+def from_bfloat16(bits: HostArray) -> HostArray:
+    """They are the upper half of a float32's."""
+    wide = bits.astype(np.uint32)
+    wide <<= 16
+    return wide.view(np.float32)
+
+
+def add_once(arrays: dict[str, _Value], name: str, value: _Value) -> None:
     if name in arrays:
         raise FormatError(f"two arrays are named {name!r}, so one would hide the other.")
     arrays[name] = value

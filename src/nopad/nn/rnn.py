@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from nopad.nn.exporting import run_packed
 from nopad.nn.layer import Layer
-from nopad.ops.rnn import api
+from nopad.ops.rnn import api, needs
 from nopad.ops.rnn.frozen import FrozenRNN
 from nopad.ops.rnn.options import Options, parse_options
 from nopad.ops.rnn.shapes import Network, describe, split_state
@@ -66,6 +66,27 @@ class _Recurrent(Layer, torch.nn.RNNBase):
     def flatten_parameters(self) -> None:
         super().flatten_parameters()
         detach_flat_weights(self)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        """Refuse what `io.rnn_state_dict` read from a layer with other equations."""
+        marks = {
+            key: key[len(prefix) :] for key in state_dict if key.startswith(prefix + needs.MARK)
+        }
+        own, told = needs.equations(self._options), metadata.get(needs.METADATA_KEY)
+        wanted = told or [mark.removeprefix(needs.MARK) for mark in marks.values()]
+        if (told and told != own) or not {*wanted} <= {*own}:
+            errors = rest[-1]
+            errors.append(
+                f"{type(self).__name__}: the weights are of a layer with {', '.join(wanted)}, but "
+                f"this one has {', '.join(own)}. Build it with the same. If the saved layer had "
+                "other options than its files tell, pass those to io.rnn_state_dict."
+            )
+            return
+        for key in marks:
+            del state_dict[key]  # torch passes a copy
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
     def _weights(self) -> dict[str, Tensor]:
         # Looked up on each call, so that pruning, parametrisations and weight dropout are seen.

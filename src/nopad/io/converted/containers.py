@@ -1,6 +1,7 @@
-"""The two containers of converted files, safetensors and npz, read safely and written whole."""
+"""Safetensors and npz, the two containers of converted files: read safely, and written whole."""
 
 import os
+import re
 import tempfile
 import zipfile
 import zlib
@@ -11,10 +12,10 @@ from typing import IO, Any
 import numpy as np
 
 from nopad.extras import require
-from nopad.io import npy
+from nopad.io import npy, torch_files
 from nopad.io.converted import manifest as converted
 from nopad.io.mxnet import npz as mxnet_npz
-from nopad.io.source import Source, add_once
+from nopad.io.source import Source, add_once, from_bfloat16
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.errors import FormatError
 
@@ -33,19 +34,32 @@ def is_safetensors(head: bytes) -> bool:
 
 def read_safetensors(path: Path) -> dict[str, Any]:
     require("safetensors", extra="convert", purpose="Reading a .safetensors file")
-    from safetensors import SafetensorError, safe_open
+    from safetensors import SafetensorError, deserialize, safe_open
 
     try:
         with safe_open(path, framework="np") as file:
-            manifest = (file.metadata() or {}).get(_MANIFEST_KEY)
-            if manifest is None:
-                raise FormatError("nopad convert did not write it. Open it with safetensors.")
-            plain = {name: file.get_tensor(name) for name in sorted(file.keys())}
+            metadata = file.metadata() or {}
+            dtypes = {name: file.get_slice(name).get_dtype() for name in sorted(file.keys())}
+            if narrow := [name for name in dtypes if dtypes[name].startswith(("F4", "F6_", "F8_"))]:
+                raise FormatError(
+                    f"array {narrow[0]!r} is {dtypes[narrow[0]]}, which NumPy lacks. "
+                    "Open it with safetensors.torch."
+                )
+            plain = {name: file.get_tensor(name) for name in dtypes if dtypes[name] != "BF16"}
+        # Only this way gives the bytes of a type that NumPy lacks.
+        for name, entry in deserialize(path.read_bytes()) if len(plain) < len(dtypes) else []:
+            if name not in plain:
+                bits = np.frombuffer(entry["data"], "<u2").reshape(entry["shape"])
+                plain[name] = from_bfloat16(bits)
     except FormatError:
         raise
     except (SafetensorError, AttributeError, TypeError, ValueError) as error:
         raise FormatError(f"it is truncated or damaged: {error}.") from None
-    return converted.from_plain(plain, manifest)
+    if _MANIFEST_KEY in metadata:
+        return converted.from_plain(plain, metadata[_MANIFEST_KEY])
+    if any(re.match(r'{"version": \d+, "groups": ', text) for text in metadata.values()):
+        raise FormatError("it is damaged: its manifest has lost its name.")
+    return {name: plain[name] for name in dtypes}
 
 
 def read_npz(path: Path) -> dict[str, Any]:
@@ -56,6 +70,7 @@ def read_npz(path: Path) -> dict[str, Any]:
         try:
             with zipfile.ZipFile(file) as archive:
                 manifest, members = archive.comment, archive.infolist()
+                torch_files.refuse_zip(member.filename for member in members)
                 # zipfile stops without a word where a damaged directory seems to end.
                 file.seek(-len(manifest) - _ZIP_COUNT_FROM_END, os.SEEK_END)
                 if int.from_bytes(file.read(2), "little") != min(len(members), 0xFFFF):

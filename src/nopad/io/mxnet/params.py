@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from nopad.io import structures
-from nopad.io.source import MAX_RANK, Source, add_once
+from nopad.io.source import BFLOAT16, MAX_RANK, Source, add_once
 from nopad.tensors.errors import FormatError
 
 MAGIC = (0x112).to_bytes(8, "little")
@@ -16,7 +16,7 @@ _DENSE, _ROW_SPARSE, _CSR = range(3)
 _INDEX_ARRAYS = {_DENSE: [], _ROW_SPARSE: ["indices"], _CSR: ["indptr", "indices"]}
 _DTYPES = dict(
     enumerate(["<f4", "<f8", "<f2", "u1", "<i4", "i1", "<i8", "?", "<i2", "<u2", "<u4", "<u8"])
-)
+) | {12: BFLOAT16}
 
 
 def read(source: Source) -> dict[str, Any]:

@@ -1,12 +1,11 @@
 """MXNet's graphs: the `-symbol.json` file that is saved beside a checkpoint."""
 
-import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from nopad.tensors.errors import FormatError, blaming
+from nopad.tensors.text import read_json
 
 # Each release spelled these differently.
 _SYNONYMS = {
@@ -17,6 +16,7 @@ _SYNONYMS = {
     "FullyConnected": "_npx_fully_connected",
     "tanh": "_npi_tanh",
     "sigmoid": "_npx_sigmoid",
+    "relu": "_npx_relu",
 }
 _KINDS = {name: kind for kind, names in _SYNONYMS.items() for name in names.split()}
 
@@ -42,11 +42,8 @@ def find(weights: Path) -> Path | None:
 
 def read(path: Path) -> list[Node]:
     """Every node comes after its inputs."""
+    graph = read_json(path)
     with blaming(path):
-        try:
-            graph = json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise FormatError(f"it is truncated, or is no JSON: {error}.") from None
         if not isinstance(graph, dict) or not isinstance(graph.get("nodes"), list):
             raise FormatError("it has no list of nodes, so it is no MXNet symbol.")
         nodes: list[Node] = []
@@ -55,7 +52,7 @@ def read(path: Path) -> list[Node]:
         return nodes
 
 
-def _node(entry: Any, earlier: list[Node]) -> Node:
+def _node(entry: object, earlier: list[Node]) -> Node:
     damage = FormatError(f"node {len(earlier)} is damaged.")
     match entry:
         case {"op": str(operator), "name": str(name), "inputs": list(links)}:
@@ -66,7 +63,7 @@ def _node(entry: Any, earlier: list[Node]) -> Node:
         if not isinstance(group, dict):
             raise damage
         node.attributes |= {key: str(value) for key, value in group.items()}
-    if operator == "Activation":
+    if operator in ("Activation", "_npx_activation"):
         node.kind = node.attributes.get("act_type", operator)
     for link in links:
         match link:

@@ -17,9 +17,10 @@ def is_onnx(path: Path, head: bytes) -> bool:
 
 def read(path: Path) -> OnnxArrays:
     require("onnx", extra="onnx", purpose="Reading an .onnx file")
-    import onnx.inliner
+    import onnx
     from google.protobuf.message import DecodeError
 
+    from nopad.io.onnx.functions import inlined
     from nopad.io.onnx.graph import Graph
 
     try:
@@ -27,8 +28,8 @@ def read(path: Path) -> OnnxArrays:
         if not (model.ir_version and model.HasField("graph") and model.opset_import):
             raise FormatError("it is truncated or damaged: it lacks a graph or an ONNX version.")
         if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
-        graph = Graph(model, path.parent)
+            model = inlined(model)
+        graph = Graph(model, path)
     except FormatError:
         raise
     except (

@@ -3,7 +3,6 @@
 from collections import ChainMap
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -21,25 +20,27 @@ class Graph:
 
     Attributes:
         producers: The node that computes each value.
+        readers: The nodes whose first input each value is.
         constants: The values that the file holds. Those in `saved`, with their dtypes in the file,
             are the weights, which move to the dict that `load` returns.
         choices: What a value may be that leaves an `If`, or enters the body of a loop.
         shapes: Each axis is a size, a symbol, or "" if unknown.
     """
 
-    def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
+    def __init__(self, model: onnx.ModelProto, path: Path) -> None:
         versions = [it.version for it in model.opset_import if it.domain in STANDARD]
         if not versions and any(node.domain in STANDARD for node in model.graph.node):
             raise FormatError("it is truncated or damaged: it lacks the version of its operators.")
         self.opset = max(versions, default=1)
         self.nodes: list[onnx.NodeProto] = []
         self.producers: dict[str, onnx.NodeProto] = {}
+        self.readers: dict[str, list[onnx.NodeProto]] = {}
         self.constants: dict[str, HostArray] = {}
-        self.saved: dict[str, Any] = {}
+        self.saved: dict[str, np.dtype[np.generic]] = {}
         self.choices: dict[str, list[str]] = {}
         self.shapes: dict[str, list[int | str]] = {}
-        self._folder = folder
-        self._taken: set[str] = set()
+        self._tensors = onnx_tensors.TensorReader(path)
+        self._taken: dict[str, int] = {}
         # Shapes only help to recognise stacks, so a model that defeats inference still loads.
         with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             model = onnx.shape_inference.infer_shapes(model)
@@ -53,7 +54,7 @@ class Graph:
         if graph.sparse_initializer:
             raise FormatError("it has a sparse_initializer, which is not read.")
         for tensor in graph.initializer:
-            value = onnx_tensors.read(tensor, tensor.name, self._folder)
+            value = self._tensors.read(tensor, tensor.name)
             self._add_constant(self._define(tensor.name, scope), value, is_weight=True)
         for place, entry in enumerate(graph.input):
             if entry.name not in scope.maps[0]:
@@ -81,7 +82,7 @@ class Graph:
                 branches.append(self._add_graph(attribute.g, scope, inputs))
             elif attribute.HasField("t"):
                 # Read here, so that the evaluator never opens a file.
-                value = onnx_tensors.read(attribute.t, node.output[0], self._folder)
+                value = self._tensors.read(attribute.t, node.output[0])
                 if node.op_type == "Constant":
                     # Paddle2ONNX stores weights in this way. Wide integers are only shapes.
                     is_weight = value.ndim > 0 and value.dtype not in (np.int32, np.int64, bool)
@@ -93,6 +94,8 @@ class Graph:
                 flat.attribute.append(attribute)
         flat.output.extend(name and self._define(name, scope) for name in node.output)
         self.nodes.append(flat)
+        for name in filter(None, inputs[:1]):
+            self.readers.setdefault(name, []).append(flat)
         self.producers |= {name: flat for name in flat.output if name}
         if node.op_type == "If":
             for name, *results in zip(flat.output, *branches, strict=True):
@@ -111,13 +114,13 @@ class Graph:
         return scope[name]
 
 
-def unused_name(name: str, taken: set[str]) -> str:
-    """Take `name`, or else the first free one of `name#2`, `name#3` and so on."""
-    unique, count = name, 1
+def unused_name(name: str, taken: dict[str, int]) -> str:
+    """Take `name`, or else the next free one of `name#2`, `name#3` and so on."""
+    unique = name
     while unique in taken:
-        count += 1
-        unique = f"{name}#{count}"
-    taken.add(unique)
+        taken[name] += 1
+        unique = f"{name}#{taken[name]}"
+    taken[unique] = 1
     return unique
 
 

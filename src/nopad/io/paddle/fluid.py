@@ -1,19 +1,24 @@
 """Paddle fluid's tensors: offsets, a protobuf description, and the values. None has a name."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from nopad.io import structures
-from nopad.io.source import MAX_RANK, Source, opened
+from nopad.io.source import BFLOAT16, MAX_RANK, Source, opened
 from nopad.tensors.errors import FormatError, blaming
 
 MAGIC = bytes(4)  # really a version number, which never changed
 
 DTYPES = dict(enumerate(["?", "<i2", "<i4", "<i8", "<f2", "<f4", "<f8"])) | {20: "u1", 21: "i1"}
+_STORED_DTYPES = DTYPES | {22: BFLOAT16}
 _DTYPE_TAG, _DIMENSION_TAG = 0x08, 0x10
 _LONGEST_VARINT = 10
+_PARAMETER_NAME = re.compile(r"\.[wb]_\d+$")
+_STRAY_NAME = re.compile(r"\.[A-Za-z]{2,4}$|^[A-Z_]+$")
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def read_tensors(source: Source) -> list[Any]:
@@ -46,7 +51,7 @@ def named(tensors: list[Any], file_name: str, names: Sequence[str] | None) -> di
 
 
 def read_folder(folder: Path, names: Sequence[str] | None, but: str = "") -> dict[str, Any]:
-    """Read one file per tensor: those named, or all except programs, hidden files and `but`."""
+    """Read one file per tensor: those named, or all that are tensors, except `but`."""
     if names is None and not (names := sorted({*_tensor_files(folder)} - {but})):
         with blaming(folder):
             raise FormatError("the folder holds no tensor files.")
@@ -72,8 +77,22 @@ def _tensor_files(folder: Path) -> Iterator[str]:
             continue
         if entry.is_dir(follow_symlinks=False):
             yield from (f"{entry.name}/{name}" for name in _tensor_files(Path(entry)))
-        else:
+        elif not _is_stray(Path(entry)):
             yield entry.name
+
+
+def _is_stray(path: Path) -> bool:
+    """Whether it is a README or the like. A damaged tensor must be refused, not passed over."""
+    if _PARAMETER_NAME.search(path.name) or not path.is_file():
+        return path.is_fifo() or path.is_socket()
+    with path.open("rb") as file:
+        head = file.read(len(_LFS_POINTER))
+    if not head:
+        return bool(_STRAY_NAME.search(path.name))
+    if head == _LFS_POINTER:  # in place of a file that was never fetched
+        return path.suffix[1:].isalpha()
+    has_few_levels = head[5:12] == bytes(7) and head[4] < 8
+    return not (MAGIC.startswith(head[:4]) or has_few_levels)
 
 
 def _read_tensor(source: Source, what: str) -> Any:
@@ -105,9 +124,10 @@ def _read_description(source: Source, what: str) -> tuple[str, list[int]]:
     tags, fields = numbers[::2], numbers[1::2]
     if tags != [_DTYPE_TAG] + [_DIMENSION_TAG] * (len(fields) - 1) or len(numbers) % 2:
         raise FormatError(f"{what} is not a dtype followed by a shape.")
-    if fields[0] not in DTYPES:
-        raise FormatError(f"{what} has dtype code {fields[0]}, but only {[*DTYPES]} are known.")
-    return DTYPES[fields[0]], fields[1:]
+    if fields[0] not in _STORED_DTYPES:
+        known = [*_STORED_DTYPES]
+        raise FormatError(f"{what} has dtype code {fields[0]}, but only {known} are known.")
+    return _STORED_DTYPES[fields[0]], fields[1:]
 
 
 def _varints(message: bytearray, what: str) -> list[int]:

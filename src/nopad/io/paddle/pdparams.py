@@ -27,7 +27,7 @@ def read(source: Source, file_name: str) -> dict[str, Any]:
     if isinstance(root, dict) and _is_name_map(root.get(_NAME_MAP)):
         del root[_NAME_MAP]
     if isinstance(root, dict) and _SLICE_MAP in root:
-        _join_slices(root, room=source.position)
+        _join_slices(root, room=2 * source.position)  # bfloat16 has doubled
     arrays: dict[str, Any] = {}
     skipped: list[str] = []
     visited: set[int] = set()
@@ -64,7 +64,7 @@ def read(source: Source, file_name: str) -> dict[str, Any]:
 
 
 def _join_slices(root: dict[str, Any], room: int) -> None:
-    """Put cut-up arrays together again. All of them fit in `room`, the size of the file."""
+    """Put cut-up arrays together again. All of them fit in `room` bytes."""
     plans = root.pop(_SLICE_MAP)
     if not isinstance(plans, dict):
         raise FormatError(f"its entry {_SLICE_MAP!r} is not a dict.")

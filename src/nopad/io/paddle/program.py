@@ -76,9 +76,10 @@ class Program(NamedTuple):
         ends = [operation for operation in self.operations if operation.type == kind]
         columns = [end.attributes.get("col") for end in ends]
         names = [(end.output("Out") if kind == "feed" else end.input("X")) or "" for end in ends]
-        if "" in names or any(column not in columns for column in range(len(ends))):
+        by_column = {it: name for it, name in zip(columns, names, strict=True) if type(it) is int}
+        if "" in names or by_column.keys() != {*range(len(ends))}:
             raise FormatError(f"its {kind} operators lack a variable, or are not numbered from 0.")
-        return [names[columns.index(column)] for column in range(len(ends))]
+        return [by_column[column] for column in range(len(ends))]
 
 
 def read(path: Path) -> Program:
@@ -87,7 +88,7 @@ def read(path: Path) -> Program:
 
 
 def read_bytes(path: Path) -> bytes:
-    if path.exists() and not path.is_file():
+    if path.exists() and not (path.is_file() or path.is_fifo()):
         raise FormatError("it is not a regular file.")
     return path.read_bytes()
 

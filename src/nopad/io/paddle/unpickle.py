@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from nopad.io.source import Source, view
+from nopad.io.source import Source, from_bfloat16, view
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.errors import FormatError
 
@@ -91,6 +91,7 @@ class _Machine:
         self.outer_stacks: list[list[Any]] = []  # one for each open MARK
         self.memo: dict[int, Any] = {}
         self.encoded: dict[str, bytearray] = {}  # so that reusing a text cannot multiply memory
+        self.widened: dict[int, tuple[bytearray, HostArray]] = {}  # likewise, by the data's id
 
     def step(self, opcode: bytes) -> None:
         push: Callable[[Any], None] = self.stack.append
@@ -198,6 +199,10 @@ class _Machine:
         if len(data) <= 1:  # Python interns these, so unrelated arrays would share them
             data = data.copy()
         array = view(data, dtype, shape[::-1] if fortran else shape, "a pickled array")
+        if dtype == np.uint16:  # Paddle has no such type, and both saves and loads it as bfloat16
+            if id(data) not in self.widened:
+                self.widened[id(data)] = data, from_bfloat16(array)
+            array = self.widened[id(data)][1].reshape(array.shape)
         return array.T if fortran else array
 
     def _set_items(self, items: list[Any]) -> None:

@@ -1,9 +1,11 @@
 """`frozen_rnn` and `rnn_state_dict`."""
 
 import os
+from collections import OrderedDict
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,14 +13,29 @@ from nopad.extras import require
 from nopad.io.formats import load
 from nopad.io.onnx.arrays import OnnxArrays
 from nopad.io.recurrent import choice, fluid_layers, gates as gate_orders, leftovers
-from nopad.io.recurrent.layer import Layer, Weights, dense
+from nopad.io.recurrent.layer import Arrays, Layer, Weights, dense
+from nopad.io.source import add_once
 from nopad.tensors.arrays import to_torch
-from nopad.warning import warn_caller
+from nopad.tensors.checks import as_int
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from nopad import FrozenRNN
 
-Saved: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
+Saved: TypeAlias = Arrays | str | os.PathLike[str]
+
+
+class _Answers(NamedTuple):
+    """What the caller says of the layer."""
+
+    prefix: str | None
+    fc: str | Literal[False] | None
+    gates: str | None
+    layers: int | None
+    rename: Mapping[str, str | None] | None
+    ignore_state: bool
+    options: dict[str, Any]
 
 
 def frozen_rnn(
@@ -26,11 +43,14 @@ def frozen_rnn(
     arrays: Saved,
     *,
     prefix: str | None = None,
-    fc: str | None = None,
+    fc: str | Literal[False] | None = None,
     gates: str | None = None,
+    layers: int | None = None,
+    rename: Mapping[str, str | None] | None = None,
+    ignore_state: bool = False,
     **options: Any,
 ) -> "FrozenRNN":
-    """Build a `FrozenRNN` from the saved weights of an MXNet, `paddle.nn`, fluid or ONNX layer.
+    """Build a `FrozenRNN` from the saved weights of an MXNet, Paddle, torch or ONNX layer.
 
     Args:
         mode: "lstm", "gru", "rnn_tanh" or "rnn_relu".
@@ -39,75 +59,136 @@ def frozen_rnn(
         prefix: What the layer's names start with, such as "encoder.lstm" or "lstm_0". It is
             needed only if there are several recurrent layers. For ONNX, also a node's name.
         fc: For fluid, the prefix of the `fc` layer that fed the recurrent one, such as "fc_0".
-            The result then takes that layer's input. Otherwise it takes that layer's output,
-            unless a graph tells which it is.
-        gates: The order of the saved gate blocks, where it is not "ifgo" or "rzn".
+            The result then takes that layer's input. With False it takes that layer's output,
+            as it does by default unless a graph tells which layer it is.
+        gates: The order of the saved gate blocks, in the letters "ifgo" or "rzn".
+        layers: How many layers the numbered cells form, of one direction or two.
+        rename: For a saved name, the one to read it under, or None to leave the array out.
+        ignore_state: Build the layer though the graph gives it an initial state of its own.
+            Each call must then be given that state.
         **options: For `FrozenRNN`. The defaults are the graph's, or else the original's.
 
-    Warns:
-        UserWarning: If the files leave the layer in doubt, or an array of it is left out.
+    Raises:
+        ValueError: If the files leave the layer open. It names the arguments that settle it.
     """
     from nopad import FrozenRNN
 
     op = "io.frozen_rnn"
-    layer, weights, implied = _load_layer(op, arrays, prefix, fc, gates)
+    answers = _Answers(prefix, fc, gates, layers, rename, ignore_state, options)
+    layer, weights = _load_layer(op, arrays, answers)
     if layer.mode not in (None, mode):
         raise ValueError(f"{op}: mode is {mode!r}, but the graph says {layer.mode!r}.")
-    return FrozenRNN(mode, weights, **(implied | layer.options | options))
+    return FrozenRNN(mode, weights, **layer.options)
 
 
 def rnn_state_dict(
-    arrays: Saved, *, prefix: str | None = None, fc: str | None = None, gates: str | None = None
-) -> dict[str, Any]:
-    """Copy the saved weights of an MXNet, `paddle.nn`, fluid or ONNX layer to a torch `state_dict`.
+    arrays: Saved,
+    *,
+    prefix: str | None = None,
+    fc: str | Literal[False] | None = None,
+    gates: str | None = None,
+    layers: int | None = None,
+    rename: Mapping[str, str | None] | None = None,
+    ignore_state: bool = False,
+    **options: Any,
+) -> dict[str, "Tensor"]:
+    """Copy the saved weights of an MXNet, Paddle, torch or ONNX layer to a torch `state_dict`.
 
-    The arguments are those of `frozen_rnn`. Fluid's cells differ from torch's, so their weights
-    need a `nopad.nn` module with the matching options. A warning names any unusual ones that a
-    graph records.
+    The arguments are those of `frozen_rnn`. Each option of the layer that torch lacks adds a key,
+    such as "needs reset_after=False", so that only a `nopad.nn` module with that option loads it.
     """
+    from nopad.ops.rnn import needs
+    from nopad.ops.rnn.options import parse_options
+
     op = "io.rnn_state_dict"
     require("torch", extra="torch", purpose=op)
-    layer, weights, implied = _load_layer(op, arrays, prefix, fc, gates)
-    usual = fluid_layers.DEFAULTS | implied
-    if unusual := {name: it for name, it in layer.options.items() if it != usual.get(name)}:
-        warn_caller(f"{op}: a state_dict holds no options, so give the module {unusual}.")
-    return {name: to_torch(weight.copy()) for name, weight in weights.items()}
+    answers = _Answers(prefix, fc, gates, layers, rename, ignore_state, options)
+    layer, weights = _load_layer(op, arrays, answers)
+    mode = layer.mode or {4: "lstm", 3: "gru"}.get(gate_orders.count(weights), "rnn_tanh")
+    parsed = parse_options(op, mode, layer.options)
+    weights = weights | dict.fromkeys(needs.keys(parsed), np.empty(0, np.float32))
+    tensors = OrderedDict((name, to_torch(weight.copy())) for name, weight in weights.items())
+    if layer.traced:
+        vars(tensors)["_metadata"] = {"": {needs.METADATA_KEY: needs.equations(parsed)}}
+    return tensors
 
 
-def _load_layer(
-    op: str, arrays: Saved, prefix: str | None, fc: str | None, gates: str | None
-) -> tuple[Layer, Weights, dict[str, Any]]:
-    """Return the layer, its weights as torch has them, and the options that they imply."""
-    for name, value in {"prefix": prefix, "fc": fc}.items():
-        if not isinstance(value, str | None):
-            raise TypeError(f"{op}: {name} must be the text that names start with, not {value!r}.")
-    gates = None if gates is None else gate_orders.parse(op, gates)
-    path = None
-    if isinstance(arrays, str | os.PathLike):
-        path = Path(arrays)
-        arrays = load(path)
+def _load_layer(op: str, saved: Saved, answers: _Answers) -> tuple[Layer, Weights]:
+    """Return the layer with all its options, and its weights as torch has them."""
+    _check(op, answers)
+    gates = None if answers.gates is None else gate_orders.parse(op, answers.gates)
+    path = Path(saved) if isinstance(saved, str | os.PathLike) else None
+    arrays = saved if path is None else load(path)
     if not isinstance(arrays, Mapping):
         raise TypeError(
             f"{op}: arrays must be a path or the dict from io.load, not {type(arrays).__name__}."
         )
+    arrays = _renamed(op, arrays, answers.rename) if answers.rename else arrays
     if isinstance(arrays, OnnxArrays):
-        layers = [layer := choice.choose_onnx(op, arrays, prefix)]
+        found = [layer := choice.choose_onnx(op, arrays, answers.prefix)]
     else:
-        layers = choice.find_layers(path, arrays)
-        layer = choice.choose(op, layers, arrays, prefix)
+        found = choice.find_layers(path, arrays)
+        layer = choice.choose(op, found, arrays, answers.prefix)
     if layer.fault:
         raise ValueError(f"{op}: {layer.fault}")
-    if fc is not None:
-        layer = choice.with_fc(op, layer, arrays, fc)
+    if answers.fc is not None:
+        layer = choice.with_fc(op, layer, arrays, answers.fc)
+    if answers.layers is not None:
+        layer = choice.regrouped(layer, answers.layers)
     weights, implied = _gather(op, layer, arrays)
-    order, doubt = _saved_order(op, layer, gate_orders.count(weights), gates)
-    complaints = [layer.caveat, doubt, *leftovers.complaints(layer, layers, weights, arrays)]
-    for complaint in filter(None, complaints):
-        warn_caller(f"{op}: {complaint}")
-    return layer, gate_orders.in_torch_order(op, weights, order), implied
+    count = gate_orders.count(weights)
+    spare = leftovers.complaints(layer, found, weights, arrays)
+    if unsettled := [*_unanswered(layer, answers, count), *spare]:
+        raise ValueError(f"{op}: {' Also, '.join(unsettled)}")
+    depth = sum(it.startswith("weight_hh") and not it.endswith("_reverse") for it in weights)
+    if answers.layers not in (None, depth):
+        raise ValueError(f"{op}: layers is {answers.layers}, but {layer.prefix!r} has {depth}.")
+    options = implied | layer.options | answers.options
+    if layer.is_fluid and "proj_activation" not in answers.options:
+        options = fluid_layers.as_paddle_ran(options)
+    order = _saved_order(op, layer, count, gates)
+    return replace(layer, options=options), gate_orders.in_torch_order(op, weights, order)
 
 
-def _gather(op: str, layer: Layer, arrays: Mapping[str, Any]) -> tuple[Weights, dict[str, Any]]:
+def _check(op: str, answers: _Answers) -> None:
+    for name, value in {"prefix": answers.prefix, "fc": answers.fc}.items():
+        if not isinstance(value, str | None) and (name != "fc" or value is not False):
+            raise TypeError(f"{op}: {name} must be the text that names start with, not {value!r}.")
+    if answers.layers is not None:
+        as_int(op, "layers", answers.layers, least=1)
+    if not isinstance(answers.ignore_state, bool):
+        raise TypeError(f"{op}: ignore_state must be True or False, not {answers.ignore_state!r}.")
+    rename = {} if answers.rename is None else answers.rename
+    if not isinstance(rename, Mapping) or not all(
+        isinstance(rename[k], str | None) for k in rename
+    ):
+        raise TypeError(f"{op}: rename must map saved names to names or None, not be {rename!r}.")
+
+
+def _renamed(op: str, arrays: Arrays, rename: Mapping[str, str | None]) -> Arrays:
+    if isinstance(arrays, OnnxArrays):
+        raise ValueError(f"{op}: an ONNX graph gives each array its role. Drop rename.")
+    if absent := [name for name in rename if name not in arrays]:
+        raise ValueError(f"{op}: rename has {absent}, but no array is named so.")
+    renamed: dict[str, object] = {}
+    for name, array in arrays.items():
+        if (new_name := rename.get(name, name)) is not None:
+            add_once(renamed, new_name, array)
+    return renamed
+
+
+def _unanswered(layer: Layer, answers: _Answers, gate_count: int) -> list[str]:
+    is_settled = {
+        "fc": answers.fc is False,
+        "gates": answers.gates is not None or gate_count not in gate_orders.TORCH_ORDERS,
+        "layers": answers.layers is not None,
+        "ignore_state": answers.ignore_state,
+        "reverse": "reverse" in answers.options,
+    }
+    return [question for name, question in layer.questions.items() if not is_settled[name]]
+
+
+def _gather(op: str, layer: Layer, arrays: Arrays) -> tuple[Weights, dict[str, Any]]:
     parts = {}
     for role, names in layer.roles.items():
         pieces = [dense(op, arrays, name) for name in names]
@@ -123,22 +204,16 @@ def _gather(op: str, layer: Layer, arrays: Mapping[str, Any]) -> tuple[Weights, 
     return parts, {}
 
 
-def _saved_order(op: str, layer: Layer, count: int, given: str | None) -> tuple[str, str | None]:
-    """The order of the gates in the gathered weights, "" being torch's, and any doubt of it."""
+def _saved_order(op: str, layer: Layer, count: int, given: str | None) -> str:
+    """The order of the gates in the gathered weights, "" being torch's."""
     if given is None:
-        if layer.doubt is None or count != 4:
-            return layer.gates or "", None
-        return "", (
-            f"the gates of {layer.prefix!r} are taken to be in the order 'ifgo', but "
-            f"{layer.doubt}. Confirm it with gates='ifgo', pass gates='igfo' for the order of "
-            "MXNet's old examples, or pass the path, with the -symbol.json file beside it."
-        )
+        return layer.gates or ""
     if len(given) != count:
         raise ValueError(f"{op}: gates is {given!r}, but the weights have {count} gate blocks.")
     if layer.is_fluid:
         if given not in fluid_layers.GATES.values():
             raise ValueError(f"{op}: gates is {given!r}, but fluid has only one order. Drop it.")
-        return "", None
-    if layer.gates in (None, given):
-        return given, None
-    return given, f"gates={given!r} is followed, but the files say {layer.gates!r}."
+        return ""
+    if layer.gates not in (None, given):
+        raise ValueError(f"{op}: gates is {given!r}, but the files say {layer.gates!r}. Drop it.")
+    return given

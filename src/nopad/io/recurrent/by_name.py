@@ -3,10 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from nopad.io.recurrent import fluid_layers
-from nopad.io.recurrent.layer import Layer, shape_of, torch_name, trim
+from nopad.io.recurrent.layer import Arrays, Layer, shape_of, torch_name, trim
 
 _MXNET = r"(?P<link>i2h|h2h|h2r)(?:_(?P<gate>[ifcorz]))?_(?P<role>weight|bias)"
 _PADDLE = r"(?P<role>weight|bias)_(?P<link>ih|hh)"
@@ -23,16 +22,16 @@ _CELLS = [
     rf"(?P<prefix>.*?){_MXNET}",
 ]
 _TORCH_LINKS = {"i2h": "ih", "h2h": "hh", "h2r": "hr"}
-# Gluon's own ways to name an LSTM's array. Any other may come from one that was unrolled by hand.
+# Gluon's own ways to name a cell's array. Any other may come from one that was unrolled by hand.
 _SURELY_GLUON = re.compile(
-    r"^(?!arg:)(.*\.([lr]\d+_)?)?[ih]2h_\w+$|lstm\d+_([lr]\d+_)?[ih]2h|(^|[_.:])r\d+_[ih]2h|h2r_"
+    r"^(?!arg:)(.*\.([lr]\d+_)?)?[ih]2h_\w+$|(lstm|gru)\d+_([lr]\d+_)?[ih]2h|(^|[_.:])r\d+_[ih]2h|h2r_"
 )
 _FLUID_WEIGHT = re.compile(r"(?:(?P<prefix>.*(?:lstmp?|gru)_\d+)\.)?w_0")
 _INTERNAL = re.compile(r"(?P<kind>.*(?:lstm|gru|simple_rnn)_cell)_(?P<number>\d+)\.w_0")
 _INTERNAL_ROLES = {"w_0": "weight_ih", "w_1": "weight_hh", "b_0": "bias_ih", "b_1": "bias_hh"}
 
 
-def find(arrays: Mapping[str, Any], spelled: Mapping[str, str]) -> list[Layer]:
+def find(arrays: Arrays, spelled: Mapping[str, str]) -> list[Layer]:
     """`spelled` may give an array a more telling name than the one under which it is saved."""
     layers = _named_by_role({name: spelled.get(name, name) for name in arrays})
     taken = {name for layer in layers for name in layer.names}
@@ -40,7 +39,7 @@ def find(arrays: Mapping[str, Any], spelled: Mapping[str, str]) -> list[Layer]:
     return [*layers, *_fluid(rest), *_internal(rest), *_flat(rest)]
 
 
-def fluid_layer(prefix: str, arrays: Mapping[str, Any]) -> Layer:
+def fluid_layer(prefix: str, arrays: Arrays) -> Layer:
     stem = f"{prefix}." if prefix else ""
     parts = [part for part in fluid_layers.PARTS.values() if stem + part in arrays]
     roles = {part: [stem + part] for part in parts}
@@ -91,23 +90,23 @@ def _assemble(prefix: str, is_cell: bool, matches: dict[str, re.Match[str]]) -> 
     elif any("2" in part["link"] for part in parts.values()) and not any(
         map(_SURELY_GLUON.search, matches)
     ):
-        layer.doubt = "these names are also those of an LSTM that was unrolled by hand"
-    if is_cell and len(numbers) > 1 and numbers != [*range(len(numbers))]:
-        layer.caveat = (
-            f"the cells of {prefix!r} are numbered {numbers}, and are taken for one stack, with "
-            "nothing but dropout between them. To load one alone, name it with prefix=."
+        layer.ask_about_gates("these names are also those of a cell that was unrolled by hand")
+    if is_cell and numbers[-1] - numbers[0] >= len(numbers):
+        layer.questions["layers"] = (
+            f"the cells of {prefix!r} are numbered {numbers}, so something lies between them. If "
+            f"that is only dropout, pass layers={len(numbers)}. Else name one cell with prefix=."
         )
     return layer
 
 
-def _fluid(arrays: Mapping[str, Any]) -> Iterator[Layer]:
+def _fluid(arrays: Arrays) -> Iterator[Layer]:
     for match in filter(None, map(_FLUID_WEIGHT.fullmatch, arrays)):
         # Paddle 2 has a vector of the same name, which only repeats the arrays of its cells.
         if len(shape_of(arrays[match[0]])) != 1:
             yield fluid_layer(match["prefix"] or "", arrays)
 
 
-def _internal(arrays: Mapping[str, Any]) -> Iterator[Layer]:
+def _internal(arrays: Arrays) -> Iterator[Layer]:
     """Paddle 2 numbers its cells as it makes them, so only their shapes hint at their places."""
     kinds: dict[str, list[int]] = defaultdict(list)
     for match in filter(None, map(_INTERNAL.fullmatch, arrays)):
@@ -121,16 +120,17 @@ def _internal(arrays: Mapping[str, Any]) -> Iterator[Layer]:
             for part, role in _INTERNAL_ROLES.items():
                 if f"{cell}.{part}" in arrays:
                     layer.roles[torch_name(role, *divmod(k, directions))] = [f"{cell}.{part}"]
-        remedy = "Pass the path, with the .pdmodel file beside it, or name one cell with prefix=."
-        if len(cells) > 1 and len(fitting) != 1:
-            layer.fault = f"nothing tells whether {cells} are layers, directions or apart. {remedy}"
-        elif len(cells) > 1:
-            shape = f"{len(cells) // directions} layer(s) in {directions} direction(s)"
-            layer.caveat = f"by their shapes alone, {cells} are taken for {shape}. {remedy}"
+        if len(cells) > 1:
+            counts = " or ".join(f"layers={len(cells) // count}" for count in fitting)
+            layer.questions["layers"] = (
+                f"nothing tells whether {cells} are layers, directions or apart. Pass the path, "
+                "with the .pdmodel file beside it, or name one cell with prefix=."
+                + (f" If they are one stack, pass {counts}." if fitting else "")
+            )
         yield layer
 
 
-def _fit_together(cells: list[str], directions: int, arrays: Mapping[str, Any]) -> bool:
+def _fit_together(cells: list[str], directions: int, arrays: Arrays) -> bool:
     shapes = [[shape_of(arrays.get(f"{cell}.w_{k}")) for k in (0, 1)] for cell in cells]
     first, recurrent = shapes[0]
     if len(cells) % directions or len(recurrent) != 2:
@@ -139,7 +139,7 @@ def _fit_together(cells: list[str], directions: int, arrays: Mapping[str, Any]) 
     return shapes == [[first, recurrent]] * directions + [later] * (len(cells) - directions)
 
 
-def _flat(arrays: Mapping[str, Any]) -> Iterator[Layer]:
+def _flat(arrays: Arrays) -> Iterator[Layer]:
     for name, array in arrays.items():
         match = re.fullmatch(r"(.*)(?:parameters|rnn_param)", name)
         if match and len(shape_of(array)) == 1:

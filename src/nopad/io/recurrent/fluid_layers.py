@@ -16,14 +16,7 @@ PARTS = {
     "ProjWeight": "w_1",
     "Bias": "b_0",
 }  # an operator's slots, and their names
-DEFAULTS = {
-    "reverse": False,
-    "gate_activation": "sigmoid",
-    "candidate_activation": "tanh",
-    "cell_activation": "tanh",
-    "proj_activation": "tanh",
-    "update_keeps_state": False,
-}
+_MOST_GROWTH = 64  # of the weights that stand in for an fc, over the layer's own
 
 
 def options_of(operation: Operation) -> dict[str, Any]:
@@ -45,11 +38,16 @@ def options_of(operation: Operation) -> dict[str, Any]:
     }
     options["peepholes"] = given.get("use_peepholes", True)
     if operation.type == "lstmp":
-        # Paddle applies the cell's activation in place of any that the projection asks for.
-        is_linear = activation("proj_activation", "tanh") == "identity"
-        options["proj_activation"] = "identity" if is_linear else options["cell_activation"]
+        options["proj_activation"] = activation("proj_activation", "tanh")
         options |= {name: given[name] for name in ("cell_clip", "proj_clip") if given.get(name)}
-    return options
+    return as_paddle_ran(options)
+
+
+def as_paddle_ran(options: dict[str, Any]) -> dict[str, Any]:
+    """Paddle applies the cell's activation in place of any that the projection asks for."""
+    if options.get("proj_activation", "identity") == "identity":
+        return options
+    return options | {"proj_activation": options.get("cell_activation", "tanh")}
 
 
 def reorder_gates(mode: str, blocks: HostArray) -> Any:
@@ -81,6 +79,11 @@ def unpack(op: str, parts: Weights) -> tuple[Weights, dict[str, Any]]:
     """`own_weights`, with the parts "fc.w_0" and "fc.b_0" as the input weights."""
     mode, weights, options = own_weights(op, parts)
     width, dtype = parts["w_0"].shape[1], parts["w_0"].dtype
+    if "fc.w_0" not in parts and width**2 > max(2**22, _MOST_GROWTH * parts["w_0"].size):
+        raise ValueError(
+            f"{op}: with no fc, this layer needs {width} x {width} input weights, over "
+            f"{_MOST_GROWTH} times its own. Pass fc=, or use compat.paddle.dynamic_lstmp."
+        )
     # With no fc, the input weights only move fluid's gate blocks to where torch has them.
     fc_weight = parts["fc.w_0"] if "fc.w_0" in parts else np.eye(width, dtype=dtype)
     check_shape(op, "the weight of fc", fc_weight, "inputs", width)

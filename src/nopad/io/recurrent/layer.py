@@ -1,13 +1,16 @@
 """What names or a graph tell of a saved recurrent layer. Every finder returns these records."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from nopad.tensors.arrays import HostArray, to_host
-from nopad.tensors.checks import as_array
+import numpy as np
+
+from nopad.tensors.arrays import HostArray, dtype_name, to_host
+from nopad.tensors.checks import as_array, as_floats
 
 Weights = dict[str, HostArray]
+Arrays = Mapping[str, object]  # from `load`, or the caller's own
 
 
 @dataclass
@@ -23,8 +26,7 @@ class Layer:
         mode: None if nothing tells, as for `gates`, the order of the gates in the arrays.
         options: Those of `FrozenRNN` that the graph records.
         traced: Whether a graph gave the roles, so that a missing bias really is absent.
-        doubt: A warning that applies unless `gates` is given.
-        caveat: A warning that always applies.
+        questions: What the files leave open, by the argument that settles it.
         fault: Why it cannot be loaded.
     """
 
@@ -39,8 +41,7 @@ class Layer:
     options: dict[str, Any] = field(default_factory=dict)
     traced: bool = False
     is_cell: bool = False
-    doubt: str | None = None
-    caveat: str | None = None
+    questions: dict[str, str] = field(default_factory=dict)
     fault: str | None = None
 
     @property
@@ -51,6 +52,28 @@ class Layer:
     def is_fluid(self) -> bool:
         return "w_0" in self.roles
 
+    def ask_about_state(self, origins: Collection[str]) -> None:
+        if origins:
+            self.questions["ignore_state"] = (
+                f"the graph starts {self.prefix!r} from a state made with {sorted(origins)}, but "
+                "a layer holds no initial state. Pass ignore_state=True, and then that state in "
+                "each call."
+            )
+
+    def ask_about_direction(self) -> None:
+        self.questions["reverse"] = (
+            f"the files leave open in which order {self.prefix!r} reads its steps: they may be "
+            "reversed first. Pass reverse=True to read from last to first, with each output at "
+            "its own step, or reverse=False to read the steps as you give them."
+        )
+
+    def ask_about_gates(self, reason: str) -> None:
+        self.questions["gates"] = (
+            f"nothing tells the order of the gates of {self.prefix!r}: {reason}. Pass "
+            "gates='ifgo' or gates='rzn' for MXNet's own LSTM or GRU, or gates='igfo' for its old "
+            "examples. Or pass the path, with the -symbol.json file beside it."
+        )
+
 
 def torch_name(role: str, layer: int | str, backward: object) -> str:
     return f"{role}_l{layer}{'_reverse' if backward else ''}"
@@ -60,11 +83,22 @@ def trim(prefix: str) -> str:
     return prefix.removeprefix("arg:").rstrip("._")
 
 
-def dense(op: str, arrays: Mapping[str, Any], name: str) -> HostArray:
+def dense(op: str, arrays: Arrays, name: str) -> HostArray:
     if name not in arrays:
         raise ValueError(f"{op}: the graph gives the layer the array {name!r}, which is missing.")
-    return to_host(as_array(op, repr(name), arrays[name]))
+    array = as_array(op, repr(name), arrays[name])
+    if "float" not in (dtype := dtype_name(array)):
+        raise ValueError(
+            f"{op}: {name!r} is {dtype}, so it may hold bits or quantised values, where a weight "
+            "must hold floats. Pass a dict with it converted. For the bits of bfloat16, that is "
+            "(bits.astype('uint32') << 16).view('float32')."
+        )
+    return to_host(as_floats(op, weight=array)[0] if dtype == "bfloat16" else array)
 
 
-def shape_of(value: Any) -> tuple[int, ...]:
+def shape_of(value: object) -> tuple[int, ...]:
     return tuple(getattr(value, "shape", ()))
+
+
+def is_zero(value: object) -> bool:
+    return isinstance(value, np.ndarray) and not value.any()

@@ -1,4 +1,4 @@
-"""Recognise the steps of an LSTM or GRU that is unrolled in an MXNet graph."""
+"""Recognise the steps of a cell that is unrolled in an MXNet graph."""
 
 from typing import NamedTuple
 
@@ -10,11 +10,23 @@ class Step(NamedTuple):
     gates: str
     products: tuple[Node, Node]  # of the input and of the state, though not always in that order
     output: Node
+    cell_state: Node | None = None  # the one that an LSTM's step starts from
 
 
 def steps(nodes: list[Node]) -> list[Step]:
     splits = [node for node in nodes if node.kind == "split" and node.inputs]
-    return [step for split in splits if (step := _lstm(split) or _gru(split))]
+    gated = [step for split in splits if (step := _lstm(split) or _gru(split))]
+    return gated + [step for node in nodes if (step := _plain(node))]
+
+
+def _plain(output: Node) -> Step | None:
+    """Match h' = tanh(x + s), or its relu."""
+    if output.kind not in ("tanh", "relu") or [it.kind for it in _sources(output)] != ["add"]:
+        return None
+    products = _sources(output.inputs[0][0])
+    if [node.kind for node in products] != ["FullyConnected"] * 2:
+        return None
+    return Step(f"rnn_{output.kind}", "h", (products[0], products[1]), output)
 
 
 def _lstm(split: Node) -> Step | None:
@@ -37,7 +49,8 @@ def _lstm(split: Node) -> Step | None:
     f = next((node for node in _sources(kept) if node in blocks), None)
     gates = [_other(written, g), f, g, _other(output, squashed)]
     order = _order("ifgo", [blocks.get(gate) if gate else None for gate in gates])
-    return Step("lstm", order, (products[0], products[1]), output) if order else None
+    pair = products[0], products[1]
+    return Step("lstm", order, pair, output, _other(kept, f)) if order else None
 
 
 def _gru(split: Node) -> Step | None:

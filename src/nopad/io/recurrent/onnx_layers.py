@@ -1,21 +1,19 @@
 """Pick the node, or the stack of nodes, of an ONNX model that the caller means."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from nopad.io.onnx.graph import Graph
 from nopad.io.onnx.values import Values
 from nopad.io.recurrent import onnx_nodes, onnx_stacks
-from nopad.io.recurrent.layer import Layer, Weights, torch_name
+from nopad.io.recurrent.layer import Arrays, Layer, Weights, torch_name
 from nopad.io.recurrent.onnx_nodes import Node
 
 _GATES = {"lstm": "iofg", "gru": "zrn"}
 
 
-def choose(op: str, graph: Graph, arrays: Mapping[str, Any], prefix: str | None) -> Layer:
+def choose(op: str, graph: Graph, arrays: Arrays, prefix: str | None) -> Layer:
     values = Values(graph, arrays)
     if not (nodes := onnx_nodes.find(values)):
         raise ValueError(
@@ -27,6 +25,11 @@ def choose(op: str, graph: Graph, arrays: Mapping[str, Any], prefix: str | None)
     fitting = stacks if prefix is None else _matching(stacks, prefix, values)
     # A layer that the model runs twice, or in both branches of an If, is still one.
     if fitting and all(_same(fitting[0], stack) for stack in fitting[1:]):
+        if sum(it.size for node in fitting[0] for it in node.weights.values()) > values.limit:
+            raise ValueError(
+                f"{op}: the stack repeats its weights to over {values.limit:,} values, the limit "
+                "for a file of this size. Choose one node with prefix=."
+            )
         return _as_layer(fitting[0], [node for stack in fitting for node in stack])
     found = [_label(stack) for stack in fitting or stacks]
     if not fitting:
@@ -38,7 +41,7 @@ def choose(op: str, graph: Graph, arrays: Mapping[str, Any], prefix: str | None)
     )
 
 
-def outline(graph: Graph, arrays: Mapping[str, Any]) -> list[str]:
+def outline(graph: Graph, arrays: Arrays) -> list[str]:
     """A line for each layer, with the prefix that chooses it."""
     values, lines = Values(graph, arrays), []
     for stack in onnx_stacks.group(onnx_nodes.find(values), values):
@@ -107,13 +110,16 @@ def _as_layer(stack: list[Node], uses: list[Node]) -> Layer:
             both = node.weights[role] if role in node.weights else np.zeros_like(example)
             weights |= {torch_name(role, depth, back): it for back, it in enumerate(both)}
     first = stack[0]
-    return Layer(
+    layer = Layer(
         _label(stack),
         unpack=lambda op, parts: (weights, {}),
         mode=first.mode,
         gates=_GATES.get(first.mode),
         options=first.options | ({"peepholes": True} if "weight_peephole" in examples else {}),
         traced=True,
-        caveat=" ".join(caveat for node in uses for caveat in node.caveats) or None,
         fault=first.fault,
     )
+    layer.ask_about_state({origin for node in uses for origin in node.state})
+    if any(node.may_be_reversed for node in uses):
+        layer.ask_about_direction()
+    return layer

@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 import onnx
 
-from nopad.io.onnx import tensors as onnx_tensors
 from nopad.io.onnx.graph import STANDARD, unused_name
-from nopad.io.onnx.values import MOVES, NotConstant, Values
-from nopad.io.recurrent import onnx_options
+from nopad.io.onnx.values import NotConstant, Values
+from nopad.io.recurrent import onnx_flow, onnx_options
 from nopad.io.recurrent.layer import Weights
 from nopad.io.recurrent.onnx_options import Unsupported
 from nopad.tensors.arrays import HostArray
+from nopad.tensors.errors import FormatError
 
 _QUANTISED = "DynamicQuantizeLSTM"
 _KINDS = {(domain, it): it for domain in STANDARD for it in ("LSTM", "GRU", "RNN")}
 _KINDS["com.microsoft", _QUANTISED] = "LSTM"
+_MOST_NODES = 1024
 _GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 _INPUTS = ["X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"]
 _INPUTS += ["W_scale", "W_zero_point", "R_scale", "R_zero_point"]
@@ -33,15 +34,18 @@ class Node:
     batch_first: bool = False
     options: dict[str, Any] = field(default_factory=dict)
     weights: Weights = field(default_factory=dict)
-    caveats: list[str] = field(default_factory=list)
+    state: set[str] = field(default_factory=set)  # the origins of an initial state of its own
+    may_be_reversed: bool = False
     fault: str | None = None
 
 
 def find(values: Values) -> list[Node]:
     nodes: list[Node] = []
-    taken: set[str] = set()
+    taken: dict[str, int] = {}
     for proto in values.graph.nodes:
         if kind := _KINDS.get((proto.domain, proto.op_type)):
+            if len(nodes) == _MOST_NODES:
+                raise FormatError(f"the ONNX model has over {_MOST_NODES} recurrent nodes.")
             name = unused_name(proto.name or f"{kind}_{len(nodes)}", taken)
             inputs = dict.fromkeys(_INPUTS, "") | dict(zip(_INPUTS, proto.input, strict=False))
             nodes.append(node := Node(name, proto, inputs))
@@ -49,6 +53,8 @@ def find(values: Values) -> list[Node]:
                 _fill(node, kind, values)
             except Unsupported as error:
                 node.fault = f"the {proto.op_type} node {name!r} {error}"
+            except NotConstant as error:
+                node.fault = f"the {proto.op_type} node {name!r} is too large: {error}."
     return nodes
 
 
@@ -73,23 +79,22 @@ def _fill(node: Node, kind: str, values: Values) -> None:
     if "P" in saved:  # from i, o, f
         node.weights["weight_peephole"] = saved["P"].reshape(len(saved["P"]), 3, -1)[:, [0, 2, 1]]
     for role in ("initial_h", "initial_c"):
-        if origins := _nonzero_origins(node.inputs[role], values):
-            node.caveats.append(
-                f"the node {node.name!r} has a constant {role} that is not zero, from {origins}. "
-                "A layer holds no initial state, so pass it as state in each call."
-            )
-    if _reads_reversed_input(node, values):
-        node.caveats.append(
-            f"the graph reverses the input of the node {node.name!r}, which the layer does not. "
-            "If it is the time axis, reverse=True reads in that order."
-        )
+        node.state |= onnx_flow.state_origins(node.inputs[role], values)
+    if flips := onnx_flow.flips_before(node.inputs["X"], values):
+        # As tf2onnx writes the backward half of a Keras layer.
+        is_plain = len(flips) == len(saved["R"]) == 1 and not node.batch_first
+        is_plain = is_plain and "reverse" not in node.options and not node.inputs["sequence_lens"]
+        if is_plain and onnx_flow.runs_backwards(node.proto, flips[0], values):
+            node.options["reverse"] = True
+        else:
+            node.may_be_reversed = True
 
 
 def _weight(node: Node, role: str, values: Values) -> HostArray:
     if not node.inputs[role]:
         raise Unsupported(f"lacks its input {role}.")
     try:
-        return onnx_tensors.widened(values.evaluate(node.inputs[role]))
+        return values.weight(node.inputs[role])
     except NotConstant as error:
         raise Unsupported(f"has no constant {role}: {error}.") from None
 
@@ -105,6 +110,7 @@ def _dequantised(node: Node, role: str, weight: HostArray, values: Values) -> Ho
         or zero.shape not in fitting
     ):
         raise Unsupported(f"has a {role}_scale or {role}_zero_point that does not fit {role}.")
+    values.reserve(weight.size)
     scale, zero = (it.reshape(len(weight), -1, 1) for it in (scale, zero))
     return (weight.transpose(0, 2, 1).astype(np.float32) - zero) * scale
 
@@ -122,36 +128,3 @@ def _check_shapes(saved: Weights, kind: str, attributes: dict[str, Any]) -> None
     for role, shape in (wanted | {"B": (2 * rows,), "P": (3 * hidden,)}).items():
         if role in saved and saved[role].shape != (count, *shape):
             raise Unsupported(f"has {role} of shape {saved[role].shape}, not {(count, *shape)}.")
-
-
-def _nonzero_origins(state: str, values: Values) -> list[str]:
-    """The constants other than zero in a state, in any branch where no input takes part in it."""
-    graph, found = values.graph, set()
-    for branch in values.lineage(state, through=MOVES | {"Concat", "If"}):
-        roots = [it for it in values.lineage(branch) if not values.sources(it)]
-        if all(values.is_stored(it) or it in graph.producers for it in roots):
-            found |= {it for it in roots if not _is_zero(it, values)}
-    return sorted(found)
-
-
-def _is_zero(root: str, values: Values) -> bool:
-    node = values.graph.producers.get(root)
-    if node is not None and node.op_type == "ConstantOfShape":
-        return not any(onnx.numpy_helper.to_array(it.t).any() for it in node.attribute)
-    try:
-        return not values.evaluate(root).any()
-    except NotConstant:
-        return False
-
-
-def _reads_reversed_input(node: Node, values: Values) -> bool:
-    """As tf2onnx writes a Keras layer that goes backwards."""
-    for name in values.lineage(node.inputs["X"], through=MOVES):
-        if (move := values.graph.producers.get(name)) is None:
-            continue
-        steps = [it for it in move.input[4:] if move.op_type == "Slice" and values.is_stored(it)]
-        if move.op_type == "ReverseSequence" or any(
-            (values.evaluate(it) < 0).any() for it in steps
-        ):
-            return True
-    return False

@@ -1,16 +1,28 @@
 """Tell which recurrent nodes of an ONNX graph are the layers of one stack."""
 
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+
 import numpy as np
 
 from nopad.io.onnx.values import MOVES, NotConstant, Values
 from nopad.io.recurrent.onnx_nodes import Node
+from nopad.tensors.arrays import HostArray
 
+_StandIns = dict[int | str, int]
 _JOINS = MOVES | {"Concat"}
 _FREE_SIZES = (3, 5)  # for the steps and the batch, where the model does not fix them
+_LARGEST_PROBE = 2**14  # of rows times their width. Beyond it, fixed sizes are shrunk too.
 
 
 def group(nodes: list[Node], values: Values) -> list[list[Node]]:
-    above = {it: [other for other in nodes if _feeds(it, other, values)] for it in nodes}
+    makers = {node.proto.output[0]: node for node in nodes if node.proto.output}
+    above: dict[Node, list[Node]] = {node: [] for node in nodes}
+    for upper in nodes:
+        for origin in _origins(upper.inputs["X"], values) & makers.keys():
+            if _feeds(makers[origin], upper, values):
+                above[makers[origin]].append(upper)
     stacks: list[list[Node]] = []
     for node in nodes:
         if below := [stack for stack in stacks if above[stack[-1]] == [node]]:
@@ -54,29 +66,67 @@ def _lengths(node: Node, values: Values) -> set[str]:
 def _passes_rows_on(lower: Node, upper: Node, values: Values) -> bool:
     """Exporters spell the join in many ways, and a near miss is another model. So run it."""
     directions, _, hidden = lower.weights["weight_hh"].shape
-    shapes = values.graph.shapes
-    axes = shapes.get(lower.inputs["X"], [])[:2]
-    axes = axes if len(axes) == 2 else ["", ""]
-    sizes = [
-        it if isinstance(it, int) else free for it, free in zip(axes, _FREE_SIZES, strict=True)
-    ]
-    symbols = {axis: size for axis, size in zip(axes, sizes, strict=True) if axis}
+    sizes, stand_ins = _probe_sizes(lower, directions * hidden, values)
     # Whole numbers that survive a cast to any float type.
     rows = np.random.default_rng(0).integers(-128, 128, (*sizes, directions, hidden), np.int8)
-    probe = rows.astype(np.float32)
-    given = {}
-    for node in values.graph.nodes:  # a Reshape may take its sizes from an earlier value
-        if node.op_type == "Shape" and node.input and node.input[0] in shapes:
-            shape = [symbols.get(axis, axis) for axis in shapes[node.input[0]]]
-            if len(known := [it for it in shape if isinstance(it, int)]) == len(shape):
-                given[node.input[0]] = np.broadcast_to(np.float32(0), known)
-    for name in values.lineage(upper.inputs["X"], through=_JOINS):
-        given.pop(name, None)
-    given[lower.proto.output[0]] = probe if lower.batch_first else probe.swapaxes(1, 2)
-    wanted = probe.reshape(*sizes, -1)
+    probe, given = rows.astype(np.float32), _shaped_values(stand_ins, values)
     try:
-        arrived = values.evaluate(upper.inputs["X"], given)
+        for name in values.lineage(upper.inputs["X"], through=_JOINS):
+            given.pop(name, None)
+            if (move := values.graph.producers.get(name)) is None:
+                continue
+            if move.op_type == "Slice" and any(_is_far_in(it, values) for it in move.input[1:3]):
+                return False
+            if move.op_type == "Reshape" and move.input[1:]:
+                with suppress(NotConstant):  # an exporter may have written fixed sizes into it
+                    target = values.evaluate(move.input[1]).ravel().tolist()
+                    given[move.input[1]] = np.array(_replaced(target, stand_ins))
+        given[lower.proto.output[0]] = probe if lower.batch_first else probe.swapaxes(1, 2)
+        arrived = values.evaluate_with(upper.inputs["X"], given)
     except NotConstant:
         return False
-    same_layout = lower.batch_first == upper.batch_first
+    wanted, same_layout = probe.reshape(*sizes, -1), lower.batch_first == upper.batch_first
     return np.array_equal(arrived, wanted if same_layout else wanted.swapaxes(0, 1))
+
+
+def _probe_sizes(lower: Node, width: int, values: Values) -> tuple[list[int], _StandIns]:
+    """The steps and batch to try, and the size that stands in for each symbol or large size."""
+    axes = values.graph.shapes.get(lower.inputs["X"], [])[:2]
+    pairs = [*zip(axes if len(axes) == 2 else ["", ""], _FREE_SIZES, strict=True)]
+    stand_ins: _StandIns = {axis: free for axis, free in pairs if axis and isinstance(axis, str)}
+    sizes = [axis if isinstance(axis, int) else free for axis, free in pairs]
+    if math.prod(sizes) * width <= _LARGEST_PROBE:
+        return sizes, stand_ins
+    stand_ins |= {axis: free for axis, free in pairs if isinstance(axis, int) and axis > free}
+    small = [stand_ins.get(axis, size) for (axis, _), size in zip(pairs, sizes, strict=True)]
+    if all(isinstance(axis, int) for axis, _ in pairs):
+        stand_ins.setdefault(math.prod(sizes), math.prod(small))
+    return small, stand_ins
+
+
+def _shaped_values(stand_ins: _StandIns, values: Values) -> dict[str, HostArray]:
+    """A Reshape may take its sizes from an earlier value, of which only the shape matters."""
+    given: dict[str, HostArray] = {}
+    for node in values.graph.nodes:
+        if node.op_type == "Shape" and node.input and node.input[0] in values.graph.shapes:
+            declared = _replaced(values.graph.shapes[node.input[0]], stand_ins)
+            if len(shape := [it for it in declared if isinstance(it, int)]) == len(declared):
+                with suppress(ValueError):  # a shape that NumPy cannot express
+                    given[node.input[0]] = np.broadcast_to(np.float32(0), shape)
+    return given
+
+
+def _replaced(shape: Sequence[int | str], stand_ins: _StandIns) -> list[int | str]:
+    """A number may be the steps or the batch only on the first two axes, and never on the last."""
+    lead = min(2, len(shape) - 1)
+    return [
+        stand_ins.get(size, size) if axis < lead or isinstance(size, str) else size
+        for axis, size in enumerate(shape)
+    ]
+
+
+def _is_far_in(bounds: str, values: Values) -> bool:
+    """Whether a Slice may drop steps of a long input, which a small probe would not show."""
+    with suppress(NotConstant):
+        return any(2 < abs(it) < 2**31 - 1 for it in values.evaluate(bounds).ravel().tolist())
+    return False

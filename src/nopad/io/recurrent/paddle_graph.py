@@ -2,27 +2,24 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from nopad.io.paddle import dataflow, model as paddle_model, program
 from nopad.io.paddle.program import Operation
 from nopad.io.recurrent import by_name, fluid_layers
-from nopad.io.recurrent.layer import Layer, torch_name
+from nopad.io.recurrent.layer import Arrays, Layer, is_zero, torch_name
 from nopad.tensors.errors import FormatError, blaming
 
-# The slots of which an operator reads only the shape or the offsets.
-_SHAPE_SLOTS = {
-    "fill_constant_batch_size_like": "Input",
-    "shape": "Input",
-    "fill_zeros_like": "X",
-    "fill_any_like": "X",
-    "sequence_expand": "Y",
-    "sequence_expand_as": "Y",
-    "expand_as": "target_tensor",
-}
+_RECURRENT = {*fluid_layers.MODES, "rnn"}
+_FLIPS = {"sequence_reverse", "reverse", "flip"}
+# These move the elements of their first input, and so keep zeros, as do the next with all theirs.
+_MOVES = {"assign", "cast", "dropout", "lod_reset", "slice", "strided_slice", "split", "gather"}
+_MOVES |= {f"{it}{n}" for it in ("reshape", "squeeze", "unsqueeze", "transpose") for n in ("", 2)}
+_SPREADS = {"expand", "expand_v2", "expand_as", "expand_as_v2", "tile", "sequence_expand", "tanh"}
+_SPREADS |= {"sequence_expand_as", "sequence_pool", "reorder_lod_tensor_by_rank", "reduce_sum"}
+_JOINS = {"concat", "stack", "sum", "elementwise_add", "elementwise_sub", "elementwise_mul"}
 
 
-def find(path: Path, arrays: Mapping[str, Any]) -> list[Layer]:
+def find(path: Path, arrays: Arrays) -> list[Layer]:
     """The layers that the program or the `.info` file beside the weights tells of."""
     layers: list[Layer] = []
     if (program_path := paddle_model.find_program(path)) is not None:
@@ -37,12 +34,9 @@ def find(path: Path, arrays: Mapping[str, Any]) -> list[Layer]:
                     layer = _fused(operation)
                 else:
                     continue
-                if learnt := _learnt_state(operation, made_by, arrays):
-                    caveat = (
-                        f"the program starts {layer.prefix!r} from a state made of {learnt}. "
-                        "A layer holds no initial state, so pass it as state in each call."
-                    )
-                    layer.caveat = " ".join(filter(None, [layer.caveat, caveat]))
+                layer.ask_about_state(_state_origins(operation, made_by, arrays))
+                if _may_be_reversed(operation, made_by, arrays):
+                    layer.ask_about_direction()
                 layers.append(layer)
         path = (paddle_model.find_combined(program_path) or path) if path.is_dir() else path
     spelled = {} if path.is_dir() else paddle_model.structured_names(path)
@@ -54,26 +48,51 @@ def find(path: Path, arrays: Mapping[str, Any]) -> list[Layer]:
     return layers
 
 
-def _learnt_state(
-    operation: Operation, made_by: Mapping[str, Operation], arrays: Mapping[str, Any]
-) -> list[str]:
-    """The arrays that make up an initial state in which no feed takes part."""
-    found: set[str] = set()
-    for slot in "H0", "C0", "PreState":
-        pending, seen = [*operation.inputs.get(slot, [])], set()
-        while pending:
-            if (name := pending.pop()) not in seen and name in made_by:
-                inputs, skipped = made_by[name].inputs, _SHAPE_SLOTS.get(made_by[name].type)
-                pending += [it for key, names in inputs.items() if key != skipped for it in names]
-            seen.add(name)
-        if not any(made_by[name].type == "feed" for name in seen & made_by.keys()):
-            found |= {name for name in seen if name in arrays}
-    return sorted(found)
+def _state_origins(
+    operation: Operation, made_by: Mapping[str, Operation], arrays: Arrays
+) -> set[str]:
+    """What makes its initial state other than zeros, a feed or another layer's result."""
+    pending = [it for slot in ("H0", "C0", "PreState") for it in operation.inputs.get(slot, [])]
+    seen, origins = set(), set()
+    while pending:
+        if (name := pending.pop()) in seen:
+            continue
+        seen.add(name)
+        if (maker := made_by.get(name)) is None:
+            is_own = name in arrays and not is_zero(arrays[name])
+        elif maker.type.startswith("fill_"):
+            is_own = bool(maker.attributes.get("value") or maker.input("ValueTensor"))
+        elif maker.type in _JOINS:
+            pending, is_own = pending + maker.inputs.get("X", []) + maker.inputs.get("Y", []), False
+        elif maker.type in _MOVES | _SPREADS | _FLIPS | {"scale"}:
+            pending, is_own = [*pending, _moved(maker)], bool(maker.attributes.get("bias"))
+        else:
+            is_own = maker.type not in _RECURRENT | {"feed"}
+        origins |= {dataflow.variable_of(name)} if is_own else set()
+    return origins
 
 
-def _fluid(
-    operation: Operation, made_by: Mapping[str, Operation], arrays: Mapping[str, Any]
-) -> Layer:
+def _may_be_reversed(
+    operation: Operation, made_by: Mapping[str, Operation], arrays: Arrays
+) -> bool:
+    """Whether its input, or that of its `fc`, was flipped along whichever axis."""
+    name, seen = operation.input("Input") or "", set()
+    if operation.type != "rnn" and (fc := dataflow.affine_ending_in(name, made_by, arrays)):
+        name = fc.inputs[0]
+    while name not in seen and (maker := made_by.get(name)) and maker.type in _MOVES | _FLIPS:
+        strides = maker.attributes.get("strides")
+        if maker.type in _FLIPS or (isinstance(strides, list) and -1 in strides):
+            return True
+        seen.add(name)
+        name = _moved(maker)
+    return False
+
+
+def _moved(operation: Operation) -> str:
+    return operation.input("X") or operation.input("Input") or ""
+
+
+def _fluid(operation: Operation, made_by: Mapping[str, Operation], arrays: Arrays) -> Layer:
     inputs = operation.inputs
     roles = {part: inputs[slot] for slot, part in fluid_layers.PARTS.items() if slot in inputs}
     fc = dataflow.affine_ending_in(operation.input("Input") or "", made_by, arrays)
@@ -92,9 +111,10 @@ def _fluid(
         layer.roles |= {"fc.w_0": fc.weights} | ({"fc.b_0": [fc.bias]} if fc.bias else {})
         layer.fc_names = {value.split(".")[0] for value in fc.made}
     else:
-        layer.caveat = (
-            f"no single linear fc feeds {layer.prefix!r}, so none is folded in: the result takes "
-            "what the fluid layer took. compat.paddle.load_inference_model runs the whole model."
+        layer.questions["fc"] = (
+            f"no single linear fc feeds {layer.prefix!r}, so none can be folded in. Pass fc=False "
+            "for a layer that takes what fluid's took, or run the whole model with "
+            "compat.paddle.load_inference_model."
         )
     return layer
 
