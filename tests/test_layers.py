@@ -14,7 +14,7 @@ LEVEL |= {
     "warning": -1,
     "ngram": 1.5,
     "decoding": 3.5,
-    "torch_bridge": 1,
+    "torch_bridge": -1,
     "cli": 5,
 }
 ROOT = Path(nopad.__file__).parent
@@ -39,6 +39,9 @@ def _imports(node):
         names = [f"{node.module}.{alias.name}" for alias in node.names]
     own = [name.removeprefix("nopad.") for name in names if name.startswith("nopad.")]
     found = {name if name in SOURCES else name.rpartition(".")[0] for name in own} - {""}
+    # The bridge's modules load when first named.
+    if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "bridge":
+        found |= {f"torch_bridge.{node.attr}"} & SOURCES.keys()
     return found.union(*map(_imports, ast.iter_child_nodes(node)))
 
 
@@ -78,7 +81,17 @@ def test_one_module_has_the_private_names_of_torch():
     for name, text in SOURCES.items():
         # To ask whether a module is loaded uses nothing of it.
         found = private.search(re.sub(r'"torch._dynamo" not in', "", text))
-        assert not found or name == "tensors.torch_internals", f"{name} uses {found[0]}"
+        assert not found or name == "torch_bridge.internals", f"{name} uses {found[0]}"
+
+
+def test_only_the_bridge_asks_whether_torch_is_tracing():
+    asks = re.compile(
+        r"\bis_(\w*trac(ed|ing)|\w*compiling|exporting|transforming|in_onnx_export)\("
+    )
+    for name, text in SOURCES.items():
+        # Kernel code has a tracer of its own.
+        if not name.startswith(("torch_bridge", "cpu.", "tensors.array.")):
+            assert not (found := asks.search(text)), f"{name} asks {found[0]}"
 
 
 def test_one_module_has_the_private_names_of_numba():

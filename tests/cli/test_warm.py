@@ -10,7 +10,8 @@ WARM_THEN_USE = """
 import numpy as np, torch, nopad
 from nopad import Ragged, nn
 from nopad.cli import main
-from nopad.cpu import call, cross
+from nopad.cpu.compiler import cross
+from nopad.cpu.runtime import call
 from tests import table
 
 assert main(["warm"]) == 0

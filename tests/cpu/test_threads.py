@@ -111,7 +111,7 @@ def test_without_torch_it_follows_omp_then_the_affinity(asked, expected, run_pyt
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch has another OpenMP")
 def test_torchs_threads_are_borrowed(run_python):
-    code = "import torch; from nopad.cpu.runtime.threads import *; print(openmp_for(1) is not None)"
+    code = "import torch; from nopad.cpu.runtime.threads import *; print(bool(openmp()))"
     assert run_python("-c", code) == "True\n"
 
 

@@ -9,12 +9,12 @@ import torch
 
 import nopad
 from nopad import Ragged, crf_decode, crf_loss, crf_marginals, crf_nbest
-from nopad.tensors import torch_internals
 from tests.ops.crf.entries import sample_loss, sample_scores
 from tests.table import as_torch, assert_close, assert_same_bits, gradients
 
 pytest.importorskip("triton")
 from nopad.ops.crf.gpu import operators
+from nopad.torch_bridge import internals
 
 
 def marginals(emissions, tags, *parameters):
@@ -83,7 +83,7 @@ def test_nan_stays_in_its_sequence(device, rng):
 
 @pytest.mark.parametrize("name", ["loss", "marginals"])
 def test_backward_stays_in_bounds_whatever_became_of_the_tags(name, device, rng, monkeypatch):
-    monkeypatch.setattr(torch_internals, "HAS_EAGER_PATH", False)  # a graph saves the offsets
+    monkeypatch.setattr(internals, "WATCHERS", [lambda: True])  # a graph saves the offsets
     emissions, tags, *_ = args = as_torch(sample_loss(rng, [2], 3), "float64", device)
     result = FUNCTIONS[name](*args)
     total = (result if name == "loss" else result.values).sum()

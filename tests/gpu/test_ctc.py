@@ -7,12 +7,12 @@ import torch.nn.functional as F
 
 import nopad
 from nopad import Ragged
-from nopad.tensors import torch_internals
 from tests.ops.ctc.entries import labelled, random_labels, random_logits
 from tests.table import as_torch, assert_close, assert_same_bits
 
 pytest.importorskip("triton")
-from nopad.ops.ctc.gpu import loss
+from nopad.ops.ctc.gpu import operators as loss
+from nopad.torch_bridge import internals
 
 
 def outcome(logits, labels, device="cpu", dtype="float64", **options):
@@ -88,7 +88,7 @@ def test_float32_is_exact_on_long_sequences(scale, size, device, rng):
 
 
 def test_backward_stays_in_bounds_whatever_became_of_the_labels(device, rng, monkeypatch):
-    monkeypatch.setattr(torch_internals, "HAS_EAGER_PATH", False)  # a graph saves the offsets
+    monkeypatch.setattr(internals, "WATCHERS", [lambda: True])  # a graph saves the offsets
     batch = random_logits(rng, [3]), Ragged.from_list([[1, 2]])
     logits, labels = as_torch(batch, "float64", device)
     total = nopad.ctc_loss(logits, labels).sum()

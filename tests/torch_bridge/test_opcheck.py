@@ -26,7 +26,7 @@ def _registered():
     for family in pkgutil.iter_modules(nopad.ops.__path__, "nopad.ops."):
         if family.ispkg:
             import_module(f"{family.name}.api")
-    import_module("nopad.ops.registry")
+    import_module("nopad.torch_bridge.registry")
     names = torch._C._dispatch_get_all_op_names()
     return sorted(name for name in names if name.startswith("nopad::"))
 

@@ -1,7 +1,9 @@
 """All that the portable forms give, for each row of the operator table."""
 
-import itertools
+import pkgutil
 import weakref
+from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +14,9 @@ from torch.utils.checkpoint import checkpoint
 import nopad
 import nopad.nn
 from nopad import Ragged
-from nopad.ops import registry
+from nopad.cpu.compiler.target import VECTOR_BITS
+from nopad.ops.operator import Operator
+from nopad.torch_bridge import internals, portable, registry
 from tests.table import (
     LENGTHS,
     arrays_of,
@@ -28,6 +32,12 @@ ALL = operators()
 DIFFERENTIABLE = [op for op in ALL if op.differentiable]
 DENSE = [op for op in DIFFERENTIABLE if not op.name.startswith("dot")]  # torch.func has no CSR
 SHORT = [2, 0, 4, 1]
+DEFINED = [
+    value
+    for path in Path(nopad.__file__).parent.glob("ops/*/definitions.py")
+    for value in vars(import_module(f"nopad.ops.{path.parent.name}.definitions")).values()
+    if isinstance(value, Operator)
+]
 
 
 def _of_floats(call, args):
@@ -47,17 +57,23 @@ def _finite(function):
 
 @pytest.fixture
 def without_back_ends(monkeypatch):
-    monkeypatch.setattr(registry, "is_ordinary", lambda *_: False)
-    monkeypatch.setattr(registry, "_has_back_end", lambda *_: False)
+    monkeypatch.setattr(internals, "WATCHERS", [lambda: True])
+    monkeypatch.setattr(Operator, "has_back_end", lambda *_: False)
 
 
 def test_every_differentiable_operator_has_a_portable_form():
-    assert [op.name for op in registry.with_gradient if not op.portable] == []
+    assert [op.name for op in DEFINED if op.gradient and not op.portable] == []
+
+
+def test_every_back_end_that_an_operator_names_exists():
+    named = [part for op in DEFINED for part in (op.gpu, op.onnx, op.portable) if part]
+    assert named
+    assert all(callable(pkgutil.resolve_name(part._path)) for part in named)
 
 
 @pytest.mark.parametrize("op", DIFFERENTIABLE, ids=str)
 def test_ordinary_calls_never_take_it(op, rng, monkeypatch):
-    monkeypatch.setattr(registry, "portable", None)
+    monkeypatch.setattr(portable, "run", None)
     args = as_torch(op.sample(rng, SHORT), "float64")
     assert_close(gradients(op.call(*args), args), gradients(op.reference(*args), args), 1e-11)
 
@@ -193,13 +209,13 @@ def test_vmap_checks_every_sample():
 def test_a_graph_names_the_source_and_the_vector_width(monkeypatch, tmp_path):
     """Inductor's cache keeps the shapes of saved tensors, and tells graphs apart by their text."""
     trace = make_fx(lambda x, cuts: nopad.sequence_pool(Ragged(x, cuts), "sum"), None, "fake")
-    assert registry._name_build() in trace(torch.ones(3), torch.tensor([0, 3])).code
+    build = f"{registry._name_source()}/{VECTOR_BITS}"
+    assert build in trace(torch.ones(3), torch.tensor([0, 3])).code
 
     (rule := tmp_path / "ops/crf/definitions.py").parent.mkdir(parents=True)
     monkeypatch.setattr(registry, "__file__", tmp_path / "ops/registry.py")
     names = set()
-    for source, bits in itertools.product(["old", "new"], [256, 512]):
+    for source in "old", "new":
         rule.write_text(source)
-        monkeypatch.setattr(registry, "VECTOR_BITS", bits)
-        names.add(registry._name_build())
-    assert len(names) == 4
+        names.add(registry._name_source())
+    assert len(names) == 2

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import nopad
 import nopad.nn
 from nopad import Ragged
-from nopad.tensors import torch_internals
+from nopad.torch_bridge import internals
 from tests.table import assert_same_bits
 
 LSTM = nopad.nn.LSTM(4, 4)
@@ -59,7 +59,7 @@ USES = {
 @pytest.mark.parametrize("use", USES)
 def test_gradients_equal_the_registered_operators(call, use, monkeypatch):
     direct = _gradient(lambda values: USES[use](call, values))
-    monkeypatch.setattr(torch_internals, "HAS_EAGER_PATH", False)
+    monkeypatch.setattr(internals, "WATCHERS", [lambda: True])
     assert_same_bits(_gradient(lambda values: USES[use](call, values)), direct)
 
 

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from nopad.tensors.arrays import Array, HostArray, astype, dtype_name, is_traced, to_host
+from nopad.tensors.arrays import Array, HostArray, astype, dtype_name, to_host
 from nopad.tensors.checks import WORKING_DTYPES, as_array, as_integers, check_shape, first_outside
 from nopad.tensors.ragged import Ragged
+from nopad.torch_bridge.forms import on_contents
 
 
 def truncated(op: str, name: str, value: Any) -> Array:
@@ -12,9 +13,14 @@ def truncated(op: str, name: str, value: Any) -> Array:
     array = as_array(op, name, value)
     if dtype_name(array) not in WORKING_DTYPES:
         return as_integers(op, name, array)
-    if not is_traced(array) and not (abs(astype(array, "float64")) < 2.0**63).all():
-        raise ValueError(f"{op}: {name} holds NaN, infinity or a number that fits no integer.")
+    _check_finite(array, op, name)
     return astype(array, "int64")
+
+
+@on_contents
+def _check_finite(array: Array, op: str, name: str) -> None:
+    if not (abs(astype(array, "float64")) < 2.0**63).all():
+        raise ValueError(f"{op}: {name} holds NaN, infinity or a number that fits no integer.")
 
 
 def check_flags(op: str, **flags: Any) -> None:

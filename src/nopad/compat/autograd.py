@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nopad.ops.registry import refuse_second_derivative
-from nopad.tensors.torch_internals import stored_indices
+from nopad.torch_bridge.eager import refuse_second_derivative
+from nopad.torch_bridge.internals import stored_indices
 
 
 class ScaleGradient(torch.autograd.Function):

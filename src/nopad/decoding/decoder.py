@@ -23,7 +23,7 @@ from nopad.ops.ctc.checks import refuse_probabilities
 from nopad.tensors.arrays import Array
 from nopad.tensors.checks import check_pickle_version
 from nopad.tensors.ragged import Ragged, check_ragged, shape_of
-from nopad.tensors.uncompiled import uncompiled
+from nopad.torch_bridge.forms import uncompiled
 
 _PICKLE_VERSION = 1
 

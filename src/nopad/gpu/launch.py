@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from nopad.tensors.arrays import Array, to_device, to_host
+from nopad.tensors.arrays import Array, to_host
 from nopad.tensors.shape import Shape
+from nopad.torch_bridge.transfers import to_device
 
 _T = TypeVar("_T")
 

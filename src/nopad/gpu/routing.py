@@ -6,11 +6,11 @@ from typing import Any
 
 from nopad.tensors.arrays import is_torch
 
-_interpreted: str | None = None
+interpreted: str | None = None
 
 
 def on_gpu(array: Any) -> bool:
-    if _interpreted is not None and is_torch(array) and str(array.device) == _interpreted:
+    if interpreted is not None and is_torch(array) and str(array.device) == interpreted:
         return True
     return getattr(array, "is_cuda", False)
 
@@ -21,9 +21,9 @@ def interpreting(device: str | None = "cpu") -> Iterator[None]:
 
     It serves Triton's interpreter (`TRITON_INTERPRET=1`).
     """
-    global _interpreted
-    before, _interpreted = _interpreted, device
+    global interpreted
+    before, interpreted = interpreted, device
     try:
         yield
     finally:
-        _interpreted = before
+        interpreted = before

@@ -4,8 +4,9 @@ from nopad.extras import require
 
 require("torch", extra="torch", purpose="nopad.nn")
 
-import nopad.ops.registry  # a saved trace or export can be loaded once its operators are defined
-import nopad.ops.sequence.definitions  # noqa: F401
+# A saved trace or export can be loaded once its operators are defined.
+import nopad.ops.sequence.definitions
+import nopad.torch_bridge.registry  # noqa: F401
 from nopad.nn.attention import MultiheadAttention
 from nopad.nn.cells import GRUCell, LSTMCell
 from nopad.nn.conv import Conv1d

@@ -9,10 +9,11 @@ from torch.nn.functional import linear
 from nopad.nn.layer import Layer
 from nopad.ops.rnn.options import parse_options
 from nopad.ops.rnn.portable import STEPS
+from nopad.tensors.array.operands import check_same_offsets
 from nopad.tensors.arrays import to_torch
 from nopad.tensors.checks import check_shape
 from nopad.tensors.ragged import Ragged
-from nopad.tensors.torch_internals import is_transforming
+from nopad.torch_bridge.forms import unless_transformed
 
 
 class LSTMCell(Layer, torch.nn.LSTMCell):
@@ -34,9 +35,8 @@ class LSTMCell(Layer, torch.nn.LSTMCell):
         state = None if hx is None else tuple(_rows("LSTMCell", part, input) for part in hx)
         return tuple(map(input.with_values, self._step(to_torch(input.values), state)))
 
+    @unless_transformed(lambda cell, x, hx: _portable_step(cell, "lstm", x, hx or (None, None)))
     def _step(self, x: Tensor, state: Any) -> tuple[Tensor, ...]:
-        if is_transforming():
-            return _portable_step(self, "lstm", x, state or (None, None))
         return super().forward(x, state)
 
 
@@ -50,9 +50,8 @@ class GRUCell(Layer, torch.nn.GRUCell):
             return self._step(input, hx)
         return input.with_values(self._step(to_torch(input.values), _rows("GRUCell", hx, input)))
 
+    @unless_transformed(lambda cell, x, h: _portable_step(cell, "gru", x, (h, None))[0])
     def _step(self, x: Tensor, h: Any) -> Tensor:
-        if is_transforming():
-            return _portable_step(self, "gru", x, (h, None))[0]
         return super().forward(x, h)
 
 
@@ -73,7 +72,5 @@ def _portable_step(cell: Any, mode: str, x: Tensor, state: Any) -> tuple[Tensor,
 def _rows(op: str, state: Any, input: Ragged) -> Any:
     if not isinstance(state, Ragged):
         return state
-    offsets, wanted = to_torch(state.offsets), to_torch(input.offsets)
-    if not (offsets is wanted or torch.compiler.is_compiling() or torch.equal(offsets, wanted)):
-        raise ValueError(f"{op}: the state is {state}, but must have the lengths of {input}.")
+    check_same_offsets(f"{op}: the state and the input", state, input)
     return to_torch(state.values)

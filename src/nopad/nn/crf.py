@@ -10,18 +10,11 @@ from torch import Tensor
 from nopad.nn.exporting import folded, spread
 from nopad.nn.layer import Layer
 from nopad.ops.crf.api import crf_decode, crf_loss, crf_marginals
-from nopad.tensors.arrays import (
-    Array,
-    fetched_together,
-    is_exporting,
-    is_traced,
-    to_device,
-    to_host,
-    to_torch,
-)
+from nopad.tensors.arrays import Array, to_torch
 from nopad.tensors.checks import as_array, as_int, check_choice, check_shape
 from nopad.tensors.ragged import Ragged, check_ragged
-from nopad.tensors.torch_internals import is_transforming
+from nopad.torch_bridge.forms import refuse_jit_trace, unless_exported
+from nopad.torch_bridge.transfers import check_unmapped, fetched_together, to_device
 
 # Pruning keeps a buffer of its own as "transitions_mask", which is what older pickles call ours.
 _MASK_NAMES = ("transition_constraints", "start_constraints", "end_constraints")
@@ -123,14 +116,11 @@ class CRF(Layer):
         """
         rows, kept = self._unpad(emissions, mask)
         best = crf_decode(rows, *self._scores())
-        if isinstance(emissions, Ragged):
-            return best
-        if is_exporting():
-            return self._batch_major(self._pad(best.values, emissions, kept, -1))
-        if torch.jit.is_tracing():
-            raise RuntimeError(
-                "CRF.decode: torch.jit.trace would keep the example's lists. Pass a Ragged."
-            )
+        return best if isinstance(emissions, Ragged) else self._as_lists(best, emissions, kept)
+
+    @unless_exported(lambda crf, best, *place: crf._batch_major(crf._pad(best.values, *place, -1)))
+    def _as_lists(self, best: Ragged, _emissions: Tensor, _kept: Tensor | None) -> list[list[int]]:
+        refuse_jit_trace("CRF.decode", "lists", "Pass a Ragged.")
         tags = best.values.tolist()
         return [tags[first:last] for first, last in pairwise(best.offsets.tolist())]
 
@@ -180,8 +170,7 @@ class CRF(Layer):
         else:
             mask = to_torch(as_array("CRF", "mask", mask))
             check_shape("CRF", "mask", mask, *emissions.shape[:2])
-            if is_transforming() and not is_traced(mask):
-                to_host(mask)  # says clearly that the samples of a `vmap` must share it
+            check_unmapped(mask)
             mask = self._batch_major(mask).bool()
             (sequence, step), lengths = mask.nonzero(as_tuple=True), mask.sum(1)
             batch, steps = mask.shape

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nopad.nn.layer import Layer
 from nopad.ops.ctc.api import ctc_loss
-from nopad.tensors.arrays import fetched_together, is_traced, like, to_host, to_torch
+from nopad.tensors.arrays import like, to_host, to_torch
 from nopad.tensors.checks import (
     as_array,
     as_int,
@@ -17,6 +17,8 @@ from nopad.tensors.checks import (
     first_outside,
 )
 from nopad.tensors.ragged import Ragged
+from nopad.torch_bridge.forms import followed, on_contents
+from nopad.torch_bridge.transfers import fetched_together
 
 _OP = "CTCLoss"
 
@@ -88,7 +90,7 @@ def _frames(log_probs: Any, lengths: Any) -> Ragged:
     padded = padded[:, None] if padded.ndim == 2 else padded
     check_shape(_OP, "log_probs", padded, "steps", "batch", "classes")
     steps, batch, _ = padded.shape
-    lengths = _as_lengths("input_lengths", lengths)
+    lengths = _as_lengths("input_lengths", lengths, padded)
     sequence, step = _positions("input_lengths", lengths, batch, steps)
     # Unlike indexing by two vectors, this has a fast backward pass.
     rows = padded.flatten(0, 1).index_select(0, like(step * batch + sequence, padded))
@@ -99,23 +101,32 @@ def _labels(targets: Any, lengths: Any) -> Ragged:
     if isinstance(targets, Ragged):
         _refuse_lengths("targets", "target_lengths", lengths)
         return targets
-    labels, lengths = (
-        to_torch(as_array(_OP, "targets", targets)),
-        _as_lengths("target_lengths", lengths),
-    )
+    labels = to_torch(as_array(_OP, "targets", targets))
+    lengths = _as_lengths("target_lengths", lengths, labels)
     if labels.ndim != 1:
         check_shape(_OP, "targets", labels, "batch", "longest")
         labels = labels[_positions("target_lengths", lengths, *labels.shape)]
-    elif not is_traced(labels) and (lengths.sum() != len(labels) or (lengths < 0).any()):
+    else:
+        _check_total(labels, lengths)
+    if labels.is_floating_point():  # torch takes these
+        _check_whole(labels)
+        labels = labels.long()
+    return Ragged.from_lengths(labels, lengths)
+
+
+@on_contents
+def _check_total(labels: Tensor, lengths: Tensor) -> None:
+    if lengths.sum() != len(labels) or (lengths < 0).any():
         raise ValueError(
             f"{_OP}: targets holds {len(labels)} labels end to end, so target_lengths must be "
             f"non-negative and sum to that, but is {lengths}. Padded targets are (batch, longest)."
         )
-    if labels.is_floating_point():  # torch takes these
-        if not is_traced(labels) and (labels != labels.round()).any():
-            raise ValueError(f"{_OP}: targets must hold whole numbers. Pass class indices.")
-        labels = labels.long()
-    return Ragged.from_lengths(labels, lengths)
+
+
+@on_contents
+def _check_whole(labels: Tensor) -> None:
+    if (labels != labels.round()).any():
+        raise ValueError(f"{_OP}: targets must hold whole numbers. Pass class indices.")
 
 
 def _refuse_lengths(owner: str, name: str, lengths: Any) -> None:
@@ -123,25 +134,23 @@ def _refuse_lengths(owner: str, name: str, lengths: Any) -> None:
         raise TypeError(f"{_OP}: {owner} is a Ragged, which has its own lengths. Omit {name}.")
 
 
-def _as_lengths(name: str, lengths: Any) -> Tensor:
+def _as_lengths(name: str, lengths: Any, beside: Tensor) -> Tensor:
     if lengths is None:
         raise TypeError(f"{_OP}: {name} is missing. Pass it, or pass a Ragged.")
-    if isinstance(lengths, int | list | tuple) and torch.compiler.is_compiling():
-        lengths = torch.tensor(lengths)
-    elif isinstance(lengths, list | tuple) and lengths and torch.jit.is_tracing():
-        lengths = torch.stack([torch.as_tensor(length) for length in lengths])  # sizes are tensors
-    return to_torch(as_integers(_OP, name, lengths)).cpu().reshape(-1)
+    return to_torch(as_integers(_OP, name, followed(lengths, beside))).cpu().reshape(-1)
 
 
 def _positions(name: str, lengths: Tensor, batch: int, steps: int) -> tuple[Tensor, ...]:
     """The sequence and the step of every entry that is not padding."""
     check_shape(_OP, name, lengths, batch)
-    if (
-        not is_traced(lengths)
-        and (bad := first_outside(to_host(lengths), 0, steps + 1)) is not None
-    ):
+    _check_within(lengths, name, steps)
+    return (torch.arange(steps, device="cpu") < lengths[:, None]).nonzero(as_tuple=True)
+
+
+@on_contents
+def _check_within(lengths: Tensor, name: str, steps: int) -> None:
+    if (bad := first_outside(to_host(lengths), 0, steps + 1)) is not None:
         raise ValueError(
             f"{_OP}: {name} is {int(lengths[bad])} for sequence {bad}, but must be in "
             f"[0, {steps}]. log_probs is (steps, batch, classes), and targets (batch, longest)."
         )
-    return (torch.arange(steps, device="cpu") < lengths[:, None]).nonzero(as_tuple=True)

@@ -3,14 +3,17 @@
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.fx import Proxy
 
 from nopad.nn.exporting import within_norm
 from nopad.nn.layer import Layer
-from nopad.ops.rows.api import look_up
-from nopad.ops.rows.definitions import POSITIONS
-from nopad.tensors.arrays import is_exporting
+from nopad.ops.prepared import prepared
+from nopad.ops.rows.cpu.indices import ID_MODES
+from nopad.ops.rows.definitions import POSITIONS, TAKE
 from nopad.tensors.checks import as_integers, check_shape, on_one_device
 from nopad.tensors.ragged import Ragged
+from nopad.torch_bridge.forms import fixed, unless_exported
 
 
 # DistributedDataParallel expects sparse gradients only from instances of torch's class.
@@ -31,31 +34,45 @@ class Embedding(Layer, torch.nn.Embedding):
     __module__ = "nopad.nn"  # pickles name the public path, which never moves
 
     def forward(self, input: Any) -> Any:
-        if isinstance(input, Ragged):
-            return input.with_values(self._look_up(input.values))
-        if isinstance(input, torch.Tensor) and input.is_nested:
-            return super().forward(input)  # only torch can keep the identity of its ragged axis
-        if isinstance(input, torch.fx.Proxy):  # this is the root of the trace
-            return super().forward(input)  # type: ignore[arg-type]
-        return self._look_up(input)
+        is_ragged = isinstance(input, Ragged)
+        # Only torch can keep a nested tensor's ragged axis, or be the root of an fx trace.
+        if not is_ragged and (isinstance(input, Proxy) or getattr(input, "is_nested", False)):
+            return super().forward(input)
+        table, frozen_row = self.weight, self.padding_idx
+        if self.max_norm is not None:
+            table = with_max_norm(table, input, self.max_norm, self.norm_type, "embedding")
+        if frozen_row is not None and frozen_row < 0:  # set after construction
+            frozen_row += self.num_embeddings
+        rows = _look_up(table, input, self.sparse, frozen_row, self.scale_grad_by_freq)
+        return input.with_values(rows) if is_ragged else rows
 
     def _meet_opacus(self) -> None:
         pass
 
-    def _look_up(self, ids: Any) -> torch.Tensor:
-        ids = as_integers("Embedding", "input", ids)
-        weight, ids = on_one_device("Embedding", weight=self.weight, input=ids).values()
-        check_shape("Embedding", "weight", weight, "num_embeddings", "embedding_dim")
-        if self.max_norm is not None and is_exporting():
-            weight = within_norm(weight, self.max_norm, self.norm_type)
-        elif self.max_norm is not None and ids.numel():
-            # Checked first, so that a bad id changes no row.
-            size = int(weight.shape[0]) if torch.jit.is_tracing() else weight.shape[0]
-            rows = POSITIONS(ids, size, "embedding")
-            torch.embedding_renorm_(weight.detach(), rows, self.max_norm, self.norm_type)
-        frozen_row = self.padding_idx
-        if frozen_row is not None and frozen_row < 0:  # set after construction
-            frozen_row += self.num_embeddings
-        return look_up(
-            weight, ids, 0, "embedding", self.sparse, frozen_row, self.scale_grad_by_freq
-        )
+
+@prepared(TAKE)
+def _look_up(
+    a: Tensor, indices: Any, sparse_grad: bool, frozen_row: int | None, average: bool
+) -> tuple[object, ...]:
+    return *_as_operands(a, indices, "embedding"), 0, "embedding", sparse_grad, frozen_row, average
+
+
+def _as_operands(table: Tensor, input: Any, mode: str) -> tuple[Tensor, Tensor]:
+    op, _ = ID_MODES[mode]
+    ids = as_integers(op, "input", input.values if isinstance(input, Ragged) else input)
+    check_shape(op, "weight", table, "num_embeddings", "embedding_dim")
+    return table, on_one_device(op, weight=table, input=ids)["input"]
+
+
+@unless_exported(
+    lambda table, _, max_norm, norm_type, mode: within_norm(table, max_norm, norm_type)
+)
+def with_max_norm(
+    table: Tensor, input: Any, max_norm: float, norm_type: float, mode: str
+) -> Tensor:
+    """Scale the rows that will be looked up, in place. A bad id changes none."""
+    _, ids = _as_operands(table, input, mode)
+    if ids.numel():
+        rows = POSITIONS(ids, fixed(table.shape)[0], mode)
+        torch.embedding_renorm_(table.detach(), rows, max_norm, norm_type)
+    return table

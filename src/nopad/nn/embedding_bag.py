@@ -5,12 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nopad.nn.exporting import within_norm
+from nopad.nn.embedding import with_max_norm
 from nopad.nn.layer import Layer
 from nopad.ops.bag.api import pool_bags
-from nopad.ops.rows.definitions import POSITIONS
-from nopad.tensors.arrays import is_exporting
-from nopad.tensors.checks import as_array, as_integers, check_shape, on_one_device
+from nopad.tensors.checks import as_array, as_integers, check_shape
 from nopad.tensors.ragged import Ragged
 
 _OP = "EmbeddingBag"
@@ -49,10 +47,8 @@ class EmbeddingBag(Layer, torch.nn.EmbeddingBag):
         if self.scale_grad_by_freq and self.mode == "max":
             raise ValueError(f"{_OP}: scale_grad_by_freq needs mode='sum' or 'mean', not 'max'.")
         table = self.weight
-        if self.max_norm is not None and is_exporting():
-            table = within_norm(table, self.max_norm, self.norm_type)
-        elif self.max_norm is not None and input.values.shape[0]:
-            self._limit_norms(table, input.values, self.max_norm)
+        if self.max_norm is not None:
+            table = with_max_norm(table, input, self.max_norm, self.norm_type, "embedding_bag")
         options = self.padding_idx, self.sparse, self.scale_grad_by_freq
         return pool_bags(table, input, self.mode, weights, *options)
 
@@ -84,12 +80,6 @@ class EmbeddingBag(Layer, torch.nn.EmbeddingBag):
         if not self.include_last_offset:
             bounds = torch.cat([bounds, bounds.new_full((1,), ids.shape[0])])
         return Ragged(ids, bounds), weights
-
-    def _limit_norms(self, table: Tensor, ids: Any, max_norm: float) -> None:
-        table, ids = on_one_device(_OP, weight=table, input=as_integers(_OP, "input", ids)).values()
-        size = int(table.shape[0]) if torch.jit.is_tracing() else table.shape[0]
-        rows = POSITIONS(ids, size, "embedding_bag")  # so that a bad id changes no row
-        torch.embedding_renorm_(table.detach(), rows, max_norm, self.norm_type)
 
 
 def _gradient_per_bag(layer: Any, args: list[Tensor], upstream: Tensor) -> dict[Tensor, Tensor]:

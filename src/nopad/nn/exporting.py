@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from nopad.tensors.arrays import is_exporting
 from nopad.tensors.ragged import Ragged
+from nopad.torch_bridge.forms import unless_exported, unless_jit_traced
 
 
 def run_packed(
     run: Callable[..., Any], packed: PackedSequence, hx: Any, with_cells: bool
 ) -> tuple[Any, Any, Any]:
     """`run`, which takes a `Ragged`, on a `PackedSequence` whose sizes are not yet known."""
-    unpack = _unpack_by_padding if torch.jit.is_tracing() else _unpack_by_index
-    x, repack = unpack(packed)
+    x, repack = _unpack(packed)
     y, cells, state = run(x, _reordered(hx, packed.sorted_indices), with_cells)
 
     def pack(part: Ragged) -> PackedSequence:
@@ -41,7 +40,8 @@ def _unpack_by_padding(packed: PackedSequence) -> tuple[Ragged, Callable[..., An
     return Ragged.from_lengths(padded.flatten(0, 1)[places], lengths), repack
 
 
-def _unpack_by_index(packed: PackedSequence) -> tuple[Ragged, Callable[..., Any]]:
+@unless_jit_traced(_unpack_by_padding)
+def _unpack(packed: PackedSequence) -> tuple[Ragged, Callable[..., Any]]:
     sizes, rows = packed.batch_sizes, packed.data.shape[0]
     if sizes.is_floating_point():  # as torch's shape rule for packing wrongly leaves them
         raise NotImplementedError(
@@ -78,9 +78,13 @@ def spread(values: Tensor, places: Tensor, first: int, second: int, filler: int)
     return folded(flat, first, second)
 
 
-def folded(rows: Tensor, first: int, second: int) -> Tensor:
-    """`rows` as `(first, second, ...)`. ONNX's Reshape would take a size of 0 for "as before"."""
-    if not is_exporting():
-        return rows.view(first, second, *rows.shape[1:])
+def _folded_by_index(rows: Tensor, first: int, second: int) -> Tensor:
+    """ONNX's Reshape would take a size of 0 for "as before"."""
     starts = torch.arange(first, device=rows.device)[:, None] * second
     return rows[starts + torch.arange(second, device=rows.device)]
+
+
+@unless_exported(_folded_by_index)
+def folded(rows: Tensor, first: int, second: int) -> Tensor:
+    """`rows` as `(first, second, ...)`."""
+    return rows.view(first, second, *rows.shape[1:])

@@ -8,7 +8,7 @@ from torch.fx import Proxy
 from torch.utils.hooks import BackwardHook
 
 from nopad.tensors.ragged import Ragged
-from nopad.tensors.torch_internals import OpenModule, show_to_fsdp
+from nopad.torch_bridge.internals import OpenModule, show_to_fsdp
 
 _OPACUS_MARK = "ft_compute_sample_grad"  # it sets this on each layer for which it has no rule
 

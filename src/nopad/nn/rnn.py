@@ -12,12 +12,12 @@ from nopad.ops.rnn import api, needs
 from nopad.ops.rnn.frozen import FrozenRNN
 from nopad.ops.rnn.options import Options, parse_options
 from nopad.ops.rnn.shapes import Network, describe, split_state
-from nopad.tensors.arrays import is_exporting, is_traced, to_host
+from nopad.tensors.arrays import Array, to_host
 from nopad.tensors.checks import as_array, check_choice, check_shape
 from nopad.tensors.convert.packed import packed_plan
 from nopad.tensors.ragged import Ragged, trusted
-from nopad.tensors.torch_internals import detach_flat_weights
-from nopad.tensors.uncompiled import uncompiled
+from nopad.torch_bridge.forms import uncompiled, unless_exported, unless_traced
+from nopad.torch_bridge.internals import detach_flat_weights
 
 
 class _Recurrent(Layer, torch.nn.RNNBase):
@@ -106,8 +106,6 @@ class _Recurrent(Layer, torch.nn.RNNBase):
         if isinstance(input, Ragged):
             return self._run_ragged(input, hx, with_cells)
         if isinstance(input, PackedSequence):
-            if is_exporting():
-                return run_packed(self._run_ragged, input, hx, with_cells)
             return self._run_packed(input, hx, with_cells)
         if not isinstance(input, Tensor):
             raise TypeError(
@@ -126,9 +124,10 @@ class _Recurrent(Layer, torch.nn.RNNBase):
         op, dropout = type(self).__name__, self.dropout if self.training else 0.0
         return api.run(op, self._options, x, hx, self._weights(), dropout, with_cells)
 
+    @unless_exported(lambda layer, *args: run_packed(layer._run_ragged, *args))
     @uncompiled
     def _run_packed(self, packed: Any, hx: Any, with_cells: bool) -> tuple[Any, Any, Any]:
-        offsets, rows = _unpacking(packed)
+        offsets, rows = _unpacking(packed.batch_sizes, packed.sorted_indices)
         check_shape(type(self).__name__, "input.data", packed.data, rows.shape[0], self.input_size)
         rows = rows.to(packed.data.device)
         positions = torch.arange(rows.shape[0], device=rows.device)
@@ -189,16 +188,18 @@ class _Recurrent(Layer, torch.nn.RNNBase):
         super().__setstate__(stored | {"_options": options})
 
 
-def _unpacking(packed: PackedSequence) -> tuple[Any, Tensor]:
-    """`packed_plan`, which a trace can follow."""
-    sizes, order = packed.batch_sizes, packed.sorted_indices
-    if not is_traced(sizes):
-        cuts, rows = packed_plan(to_host(sizes), None if order is None else to_host(order))
-        return cuts, torch.from_numpy(rows)
+def _unpacking_in_graph(sizes: Tensor, order: Tensor | None) -> tuple[Tensor, Tensor]:
     ranks = torch.arange(sizes[0], device="cpu") if order is None else order.cpu().argsort()  # type: ignore[call-overload]
     reaches = ranks[:, None] < sizes
     offsets = torch.nn.functional.pad(reaches.sum(1).cumsum(0), (1, 0))
     return offsets, (ranks[:, None] + sizes.cumsum(0) - sizes)[reaches]
+
+
+@unless_traced(_unpacking_in_graph)
+def _unpacking(sizes: Tensor, order: Tensor | None) -> tuple[Array, Tensor]:
+    """The offsets of a packed batch's sequences, and where each of their rows lies in it."""
+    cuts, rows = packed_plan(to_host(sizes), None if order is None else to_host(order))
+    return cuts, torch.from_numpy(rows)
 
 
 class LSTM(_Recurrent):

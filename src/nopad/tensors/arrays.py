@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeGuard, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from nopad import torch_bridge as bridge
 from nopad.tensors.limits import check_fits
+from nopad.torch_bridge.forms import on_contents
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,56 +50,12 @@ HostArray: TypeAlias = NDArray[Any]
 # NumPy takes microseconds to spell a dtype's name.
 _COMMON_DTYPES = {np.dtype(name): name for name in ("float32", "float64", "int32", "int64")}
 
-NO_SUCH_ROW = 2**62  # an ONNX file has no assertions, but fails on an index out of range
-
 
 def is_torch(value: object) -> "TypeGuard[Any]":
     if type(value) is np.ndarray:
         return False
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
-
-
-def is_traced(value: Any) -> bool:
-    """Whether `value` is a tensor with a shape but no contents, as under `torch.compile`."""
-    torch = sys.modules.get("torch")
-    if torch is None or type(value) is np.ndarray or not isinstance(value, torch.Tensor):
-        return False
-    if torch.compiler.is_compiling():
-        return True
-    import nopad.tensors.torch_internals as torch_internals
-
-    if torch_internals.is_jit_tracing():  # the contents are only those of an example
-        return True
-    return type(value) is not torch.Tensor and torch_internals.is_fake(value)
-
-
-def is_jit_traced(value: Any) -> bool:
-    """Whether `torch.jit.trace` records `value`. Its sizes are then tensors."""
-    return is_torch(value) and sys.modules["torch"].jit.is_tracing()
-
-
-def is_exporting() -> bool:
-    """Whether either of `torch.onnx.export`'s exporters is at work."""
-    return "torch.onnx" in sys.modules and sys.modules["torch"].onnx.is_in_onnx_export()
-
-
-def as_size(count: Any) -> Any:
-    """A scalar tensor as a size that a trace follows."""
-    return count if is_jit_traced(count) else count.item()
-
-
-def is_export_traced(value: Any) -> bool:
-    """Whether `torch.export` records `value`."""
-    return is_torch(value) and sys.modules["torch"].compiler.is_exporting()
-
-
-def wants_gradient(*arrays: Any) -> bool:
-    """Whether autograd would record a call on these arrays, of which any may be None."""
-    for array in arrays:
-        if getattr(array, "requires_grad", False):
-            return sys.modules["torch"].is_grad_enabled()
-    return False
 
 
 def namespace(array: Array) -> Any:
@@ -122,54 +80,17 @@ def astype(array: Any, dtype: str) -> Any:
     return array.astype(dtype, copy=False)
 
 
-def to_host(array: Array) -> HostArray:
+def to_host(array: Any) -> HostArray:
     """Return the C-contiguous, aligned NumPy array that kernels need, copying only if it must.
 
     A tensor's storage stays resizable, so the result must not outlive the call: see `lasting_view`.
     """
-    host = array if isinstance(array, np.ndarray) else _from_tensor(array)
+    host = array if isinstance(array, np.ndarray) else bridge.transfers.contents(array)
     flags = host.flags
     if flags.c_contiguous and flags.aligned:
         return host
     check_fits(host.nbytes)
     return np.array(host, order="C")
-
-
-def _from_tensor(tensor: Any) -> HostArray:
-    import nopad.tensors.torch_internals as torch_internals
-
-    if tensor.is_cpu and torch_internals.are_plain([tensor]):
-        try:
-            return torch_internals.view(tensor)
-        except (BufferError, RuntimeError):  # NumPy lacks the dtype, as torch will now say
-            pass
-    if torch_internals.is_jit_tracing():
-        raise RuntimeError(
-            "This call reads lengths or other contents on the host, so torch.jit.trace would keep "
-            "those of the example. Call it outside the traced function."
-        )
-    if is_exporting() and is_traced(tensor):
-        raise NotImplementedError(
-            "This call reads lengths or other contents on the host, so it cannot be exported to "
-            "ONNX. Export the model up to that call, and make it outside."
-        )
-    if not tensor.is_cpu and not torch_internals.is_transforming():
-        return tensor.numpy(force=True)
-    host = torch_internals.unwrapped(tensor)
-    if host.ndim != tensor.ndim:
-        raise RuntimeError(
-            "vmap cannot map over lengths, offsets or other contents that nopad reads on the host. "
-            "Give every sample the same, or loop over the samples."
-        )
-    return host
-
-
-def each_sample(tensor: Any) -> HostArray:
-    """For checks of contents: the tensor's, for each sample of `vmap`, or else just once."""
-    import nopad.tensors.torch_internals as torch_internals
-
-    host = torch_internals.unwrapped(tensor)
-    return host.reshape(math.prod(host.shape[: host.ndim - tensor.ndim]), *tensor.shape)
 
 
 def lasting_view(array: Any) -> HostArray:
@@ -179,29 +100,13 @@ def lasting_view(array: Any) -> HostArray:
 
 def to_torch(array: Any) -> "Tensor":
     """Wrap a NumPy array as a CPU tensor, copying only the layouts that torch cannot share."""
-    if not isinstance(array, np.ndarray):
-        return array
-    import torch
-
-    if torch.compiler.is_compiling():
-        return torch.as_tensor(array)
-    if not array.flags.behaved or not array.dtype.isnative or _has_odd_strides(array):
-        array = np.array(array, array.dtype.newbyteorder("="), order="C")
-    return torch.from_numpy(array)
-
-
-def _has_odd_strides(array: HostArray) -> bool:
-    for step in array.strides:  # noqa: SIM110  (a generator would outlast the conversion)
-        if step < 0 or step % array.itemsize:
-            return True
-    return False
+    return bridge.transfers.from_numpy(array) if isinstance(array, np.ndarray) else array
 
 
 def like(array: Any, model: Array) -> Any:
     """Return `array` as the same kind as `model`, and on its device."""
     if is_torch(model):
-        array, device = to_torch(array), model.device
-        return array if array.device == device else to_device(array, device)
+        return bridge.transfers.to_device(to_torch(array), model.device)
     return array if isinstance(array, np.ndarray) else to_host(array).copy()
 
 
@@ -210,39 +115,7 @@ def like_or_on_host(labels: Any, model: Array) -> Any:
     if not is_torch(model):
         return like(labels, model)
     labels = to_torch(labels)
-    return labels if labels.device == model.device or is_on_host(labels) else like(labels, model)
-
-
-def is_on_host(tensor: "Tensor") -> bool:
-    return tensor.is_cpu and not tensor.device.index  # the tests' pretend device is "cpu:1"
-
-
-def to_device(tensor: "Tensor", device: Any) -> "Tensor":
-    """`tensor.to(device)`. An upload of integers does not wait for the work that is queued."""
-    if tensor.device == device:
-        return tensor
-    is_upload = is_on_host(tensor) and device.type in ("cuda", "cpu")
-    if not is_upload or tensor.is_floating_point() or is_traced(tensor):
-        return tensor.to(device)
-    # A copy of its own, since the caller may edit the original before the device has read it.
-    staged = tensor.clone()
-    return (staged.pin_memory() if device.type == "cuda" else staged).to(device, non_blocking=True)
-
-
-def fetched_together(*arrays: Any) -> list[Any]:
-    """Bring those that are integers or booleans on a device to the host, with a single wait."""
-    found = list(arrays)
-    away = [at for at, array in enumerate(arrays) if is_torch(array) and not is_on_host(array)]
-    if not away:
-        return found
-    away = [at for at in away if dtype_name(arrays[at]).startswith(("int", "uint8", "bool"))]
-    parts = [arrays[at] for at in away]
-    if len({part.device for part in parts}) != 1 or parts[0].is_meta or is_traced(parts[0]):
-        return found
-    joined = namespace(parts[0]).cat([part.reshape(-1).long() for part in parts]).cpu()
-    for at, piece in zip(away, joined.split([part.numel() for part in parts]), strict=True):
-        found[at] = piece.view(arrays[at].shape).to(arrays[at].dtype)
-    return found
+    return labels if bridge.transfers.is_on_host(labels) else like(labels, model)
 
 
 def full(shape: Sequence[int], value: float, model: Array) -> Any:
@@ -271,7 +144,12 @@ def concatenate(parts: Sequence[Any]) -> Any:
 
 def check_room(shape: Sequence[int], model: Any, itemsize: int = 0) -> None:
     """Raise `MemoryError` if the host cannot hold such an array. A GPU refuses by itself."""
-    if not is_traced(model) and getattr(model, "is_cpu", True):
+    _check_room_beside(model, shape, itemsize)
+
+
+@on_contents
+def _check_room_beside(model: Any, shape: Sequence[int], itemsize: int) -> None:
+    if getattr(model, "is_cpu", True):
         check_fits(math.prod(shape) * (itemsize or model.itemsize))
 
 

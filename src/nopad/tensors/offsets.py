@@ -58,7 +58,7 @@ def check_offsets(op: str, name: str, offsets: HostArray, total: int, unit: str 
         raise ValueError(f"{op}: {name} must cover all {total} {unit}, but {ending}.")
 
 
-def ranges(starts: HostArray, offsets: HostArray) -> HostArray:
+def ranges(starts: HostArray | int, offsets: HostArray) -> HostArray:
     """Join runs of consecutive integers: run i begins at `starts[i]` and fills sequence i."""
     return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], to_lengths(offsets))
 
@@ -82,10 +82,18 @@ def narrow(lod: Sequence[HostArray], first: int, last: int) -> tuple[list[HostAr
     return chosen, slice(first, last)
 
 
+def sequence_ids(offsets: HostArray) -> HostArray:
+    """The sequence of each row."""
+    return np.arange(len(offsets) - 1).repeat(to_lengths(offsets))
+
+
+def positions(offsets: HostArray) -> HostArray:
+    """The step of each row within its sequence."""
+    return ranges(0, offsets)
+
+
 def padded_positions(offsets: HostArray) -> tuple[HostArray, HostArray]:
-    """For every row, its sequence and its step within that sequence."""
-    sequences = np.repeat(np.arange(len(offsets) - 1), to_lengths(offsets))
-    return sequences, np.arange(offsets[-1]) - offsets[sequences]
+    return sequence_ids(offsets), positions(offsets)
 
 
 def check_lod(op: str, lod: Sequence[HostArray], rows: int) -> None:

@@ -1,6 +1,7 @@
 """`Ragged`: a dense array of rows, and the offsets that cut it into sequences."""
 
 import functools
+import gc
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
@@ -17,10 +18,7 @@ from nopad.tensors.arrays import (
     HostArray,
     check_room,
     dtype_name,
-    is_exporting,
-    is_jit_traced,
     is_torch,
-    is_traced,
     like,
     namespace,
     to_host,
@@ -31,12 +29,21 @@ from nopad.tensors.convert import arrow, lists, nested as nested_tensors, packed
 from nopad.tensors.convert.padded import pad, pad_in_graph, unpad
 from nopad.tensors.offsets import check_lod
 from nopad.tensors.shape import Shape
-from nopad.tensors.uncompiled import uncompiled
+from nopad.torch_bridge import BEFORE_COMPILING
+from nopad.torch_bridge.forms import (
+    followed,
+    refuse_jit_trace,
+    uncompiled,
+    unless_compiled,
+    unless_exported,
+    unless_traced,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _OtherT = TypeVar("_OtherT", bound=Array)
+_keeps_levels = False
 
 
 class Ragged(ArrayProtocols, Generic[ArrayT]):
@@ -62,7 +69,7 @@ class Ragged(ArrayProtocols, Generic[ArrayT]):
     __module__ = "nopad"  # pickles name the public path, which never moves
     __slots__ = ("_is_comparison", "_lod", "_shape", "_values")
     _values: Any
-    _lod: tuple[Any, ...]
+    _lod: tuple[Any, ...] | None  # None for the one level of `_shape`: see `_parts`
     _shape: Shape | None  # None until the offsets can be read: see `shape_of`
 
     @overload
@@ -75,15 +82,8 @@ class Ragged(ArrayProtocols, Generic[ArrayT]):
         if _holds_levels(offsets[0]):
             raise TypeError("Ragged: each level is an argument of its own: Ragged(values, *lod).")
         values = _as_rows("Ragged", values)
-        lod = [as_integers("Ragged", "offsets", _listed(level, values)) for level in offsets]
-        if is_traced(values):
-            lod, self._shape = [to_torch(level).cpu().clone() for level in lod], None
-        else:
-            lod = [to_host(level).copy() for level in lod]
-            if len(lod) > 1:
-                check_lod("Ragged", lod, values.shape[0])
-            self._shape = Shape("Ragged", "offsets", lod[-1], values.shape[0])
-        self._values, self._lod = values, _beside(values, lod)
+        lod = [as_integers("Ragged", "offsets", followed(level, values)) for level in offsets]
+        self._values, (self._lod, self._shape) = values, _cut_at(values, lod)
 
     @overload
     @staticmethod
@@ -94,20 +94,9 @@ class Ragged(ArrayProtocols, Generic[ArrayT]):
     @staticmethod
     def from_lengths(values: Any, lengths: Any) -> "Ragged":
         """Cut `values` into consecutive sequences of the given lengths."""
-        op = "Ragged.from_lengths"
-        values = _as_rows(op, values)
-        traced = type(values) is not np.ndarray and is_traced(values)
-        lengths = as_integers(op, "lengths", _listed(lengths, values) if traced else lengths)
-        if lengths.ndim != 1:
-            check_shape(op, "lengths", lengths, "sequences")
-        if traced:
-            ends = to_torch(lengths).cpu().cumsum(0)
-            return trusted(values, [namespace(ends).cat([ends.new_zeros(1), ends])])
-        offsets = plans.from_lengths(lengths if type(lengths) is np.ndarray else to_host(lengths))
         ragged = object.__new__(Ragged)
-        ragged._values = values
-        ragged._shape = Shape(op, "the running sum of lengths", offsets, values.shape[0])
-        ragged._lod = (offsets,) if type(values) is np.ndarray else _beside(values, [offsets])
+        ragged._values = values = _as_rows("Ragged.from_lengths", values)
+        ragged._lod, ragged._shape = _cut_into(values, lengths)
         return ragged
 
     @staticmethod
@@ -136,8 +125,9 @@ class Ragged(ArrayProtocols, Generic[ArrayT]):
             if levels is not None or not lists.are_nested(items):
                 raise
             return _from_nested_lists(items, None)
-        if not depth and is_traced(values):  # `len` would fix the example's
-            return Ragged.from_lengths(values, [np.shape(item)[0] for item in items])
+        if not depth:  # `len` would fix the lengths of a trace's example
+            sizes = [item.shape[0] if hasattr(item, "shape") else len(item) for item in items]
+            return Ragged.from_lengths(values, sizes)
         lengths = [np.array([len(item) for item in items], np.int64)]
         for level in range(depth):
             parts = [plans.to_lengths(to_host(item.lod[level])) for item in items]
@@ -179,27 +169,29 @@ class Ragged(ArrayProtocols, Generic[ArrayT]):
     @property
     def lod(self) -> tuple[ArrayT, ...]:
         """The offsets of every level, outermost first."""
-        return self._lod
+        lod, shape = _parts(self)
+        return lod or (shape.as_tensor() if is_torch(self._values) else shape.offsets,)
 
     @property
     def offsets(self) -> ArrayT:
         """The innermost offsets, which count rows."""
-        return self._lod[-1]
+        return self.lod[-1]
 
     @property
     def lengths(self) -> ArrayT:
         """The number of rows in each innermost sequence."""
-        return self._lod[-1][1:] - self._lod[-1][:-1]
+        offsets = self.offsets
+        return offsets[1:] - offsets[:-1]
 
     @property
     def shape(self) -> tuple[int | None, ...]:
         """The number of items, None for each level, and the shape of a row."""
-        return (self._lod[0].shape[0] - 1, *[None] * len(self._lod), *self._values.shape[1:])
+        return (count_sequences(self, 0), *[None] * count_levels(self), *self._values.shape[1:])
 
     @property
     def ndim(self) -> int:
         """The length of `shape`."""
-        return len(self._lod) + self._values.ndim
+        return count_levels(self) + self._values.ndim
 
     @property
     def dtype(self) -> Any:
@@ -248,12 +240,10 @@ class Ragged(ArrayProtocols, Generic[ArrayT]):
                 f"Ragged.with_values: values has {values.shape[0]} rows, but the sequences cover "
                 f"{self._values.shape[0]}. For other lengths, build a new Ragged."
             )
-        ragged, on_host = object.__new__(Ragged), type(values) is np.ndarray
-        ragged._values, ragged._lod = values, self._lod
-        if on_host != isinstance(self._lod[-1], np.ndarray):
-            ragged._lod = _beside(values, self._lod)
-        # A compiled graph that read the shape would hold only for batches that have one.
-        ragged._shape = self._shape if on_host or not is_traced(values) else None
+        ragged = object.__new__(Ragged)
+        ragged._values, (ragged._lod, ragged._shape) = values, _parts(self)
+        if isinstance(values, np.ndarray) != isinstance(self._values, np.ndarray):
+            ragged._lod = _beside(values, self.lod)
         return ragged
 
     def with_lod(self, *offsets: ArrayLike) -> "Ragged[ArrayT]":
@@ -266,19 +256,17 @@ class Ragged(ArrayProtocols, Generic[ArrayT]):
 
         `pad_value` is one number, or anything that broadcasts to a row.
         """
-        if is_exporting() and is_traced(self._values):
-            return pad_in_graph(self, pad_value, length)
-        return pad(self._values, shape_of("Ragged.to_padded", "offsets", self), pad_value, length)
+        return _padded(self, pad_value, length)
 
     def to_list(self) -> list[Any]:
         """The outermost items, as views: arrays, or `Ragged` with one level fewer."""
-        if len(self._lod) == 1 and is_torch(self._values) and len(self):
+        if count_levels(self) == 1 and is_torch(self._values) and len(self):
             return list(self._values.split(self.lengths.tolist()))  # one backward node, not many
         return [self[i] for i in range(len(self))]
 
     def to_arrow(self) -> Any:
         """View as a `pyarrow.LargeListArray`, with a fixed-size list for each axis of a row."""
-        return arrow.to_arrow(self._values, self._lod)
+        return arrow.to_arrow(self._values, self.lod)
 
     def to_nested(self) -> Any:
         """View one level of sequences as a jagged nested tensor."""
@@ -300,11 +288,9 @@ class Ragged(ArrayProtocols, Generic[ArrayT]):
         return self.with_values(to_torch(self._values).to(*args, **kwargs))
 
     def __len__(self) -> int:
-        if type(self._values) is not np.ndarray and is_jit_traced(self._values):
-            raise RuntimeError(
-                "len(r): torch.jit.trace would keep the example's batch size. Use r.shape[0]."
-            )
-        return self._lod[0].shape[0] - 1
+        if type(self._values) is not np.ndarray:
+            refuse_jit_trace("len(r)", "batch size", "Use r.shape[0].")
+        return count_sequences(self, 0)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.to_list())
@@ -315,7 +301,7 @@ class Ragged(ArrayProtocols, Generic[ArrayT]):
                 "Ragged: a comparison has a truth value for each element. Use .any() or .all(), "
                 "or `is` to ask whether two are the same object."
             )
-        return self._lod[0].shape[0] > 1
+        return count_sequences(self, 0) > 0
 
     def __getitem__(self, key: Any) -> Any:
         """Select items; by a tuple, slice each sequence or the features; by a mask, keep rows."""
@@ -333,7 +319,7 @@ class Ragged(ArrayProtocols, Generic[ArrayT]):
     @uncompiled
     def _items(self, key: Any) -> Any:
         """Index the outermost level by an integer, a slice, a mask or a vector of integers."""
-        host_lod, count = [to_host(level) for level in self._lod], len(self)
+        host_lod, count = [to_host(level) for level in self.lod], len(self)
         if isinstance(key, slice):
             items = range(count)[key]
             if items.step == 1:
@@ -349,14 +335,14 @@ class Ragged(ArrayProtocols, Generic[ArrayT]):
         return trusted(self._values[rows], lod)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Ragged, (self._values, *self._lod)
+        return Ragged, (self._values, *self.lod)
 
     def __repr__(self) -> str:
         values = self._values
         if not hasattr(values, "shape"):  # a pytree may hold any leaves
             return f"Ragged({values!r}, {self._lod!r})"
         kind = f"torch, {values.device}" if is_torch(values) else "numpy"
-        levels = [_abridge(level) for level in self._lod]
+        levels = [_abridge(level) for level in self.lod]
         lengths = levels[0] if len(levels) == 1 else f"[{', '.join(levels)}]"
         return f"Ragged({dtype_name(values)}{list(values.shape)}, {kind}, lengths={lengths})"
 
@@ -368,16 +354,95 @@ def trusted(values: Any, lod: Iterable[Any]) -> Ragged:
 
 def shape_of(op: str, name: str, ragged: Ragged) -> Shape:
     """The `Shape` that the innermost offsets hold now, since a tensor may have been edited."""
-    shape, offsets, rows = ragged._shape, ragged._lod[-1], ragged._values.shape[0]
-    is_current = shape is not None and (offsets is shape.offsets or shape.has_offsets(offsets))
-    if shape is None or not is_current or shape.rows != rows:
-        shape = ragged._shape = Shape(op, name, to_host(offsets).copy(), rows)
-    return shape
+    shape, rows = ragged._shape, ragged._values.shape[0]
+    if shape is not None and shape.rows == rows:
+        if ragged._lod is None and shape.tensor is None:
+            return shape
+        if (offsets := ragged.offsets) is shape.offsets or shape.has_offsets(offsets):
+            return shape
+    ragged._lod = ragged.lod
+    ragged._shape = Shape(op, name, to_host(ragged.offsets).copy(), rows)
+    return ragged._shape
+
+
+def count_levels(ragged: Ragged) -> int:
+    return len(_parts(ragged)[0] or [None])
+
+
+def count_sequences(ragged: Ragged, level: int = -1) -> int:
+    lod, shape = _parts(ragged)
+    return lod[level].shape[0] - 1 if lod else shape.sequences
+
+
+def without_innermost(ragged: Ragged, rows: Any) -> Any:
+    """A row for each innermost sequence, under the other levels if there are any."""
+    return trusted(rows, ragged.lod[:-1]) if count_levels(ragged) > 1 else rows
+
+
+# A compiled graph that read the shape would hold only for batches that have one.
+@unless_compiled(lambda ragged: (ragged._lod or (ragged._shape.as_tensor(),), None))
+def _parts(ragged: Ragged) -> tuple[Any, Any]:
+    """The levels and the `Shape`. Most batches are never asked for their offsets, and keep none."""
+    return ragged._lod, ragged._shape
+
+
+def _always_keep_levels() -> None:
+    """A compiled function reads attributes and runs no code, so each batch needs its tensors."""
+    global _keeps_levels
+    _keeps_levels = True
+    for ragged in gc.get_objects():
+        if type(ragged) is Ragged and getattr(ragged, "_lod", ()) is None:
+            shape, is_tensor = ragged._shape, is_torch(ragged._values)
+            ragged._lod = (shape.as_tensor() if is_tensor else shape.offsets,)  # type: ignore[union-attr]
+
+
+BEFORE_COMPILING.put(_always_keep_levels)
+
+
+@unless_traced(lambda values, lod: (tuple([to_torch(at).cpu().clone() for at in lod]), None))
+def _cut_at(values: Array, lod: list[Any]) -> tuple[Any, Shape | None]:
+    lod = [to_host(level).copy() for level in lod]
+    if len(lod) > 1:
+        check_lod("Ragged", lod, values.shape[0])
+    return _with_shape(values, lod, "Ragged", "offsets")
+
+
+def _cut_into_in_graph(values: Array, lengths: Any) -> tuple[Any, None]:
+    ends = to_torch(_as_lengths(followed(lengths, values))).cpu().cumsum(0)
+    return (namespace(ends).cat([ends.new_zeros(1), ends]),), None
+
+
+@unless_traced(_cut_into_in_graph)
+def _cut_into(values: Array, lengths: Any) -> tuple[Any, Shape | None]:
+    lengths = _as_lengths(lengths)
+    offsets = plans.from_lengths(lengths if type(lengths) is np.ndarray else to_host(lengths))
+    return _with_shape(values, [offsets], "Ragged.from_lengths", "the running sum of lengths")
+
+
+def _as_lengths(lengths: Any) -> Any:
+    lengths = as_integers("Ragged.from_lengths", "lengths", lengths)
+    if lengths.ndim != 1:
+        check_shape("Ragged.from_lengths", "lengths", lengths, "sequences")
+    return lengths
+
+
+def _with_shape(values: Array, lod: list[HostArray], op: str, name: str) -> tuple[Any, Shape]:
+    shape = Shape(op, name, lod[-1], values.shape[0])
+    if _keeps_levels or len(lod) > 1:
+        return _beside(values, lod), shape
+    if type(values) is not np.ndarray:
+        register_with_torch()  # torch may have loaded after this module
+    return None, shape
+
+
+@unless_exported(pad_in_graph)
+def _padded(ragged: Ragged, pad_value: Any, length: int | None) -> Any:
+    return pad(ragged.values, shape_of("Ragged.to_padded", "offsets", ragged), pad_value, length)
 
 
 @functools.cache
 def register_with_torch() -> None:
-    from nopad.tensors.torch_internals import register_container, show_to_fsdp
+    from nopad.torch_bridge.internals import register_container, show_to_fsdp
 
     def build(values: Any, lod: Iterable[Any]) -> Ragged:
         # Nothing is checked: torch puts placeholders of any type in the leaves.
@@ -386,6 +451,11 @@ def register_with_torch() -> None:
 
     register_container(Ragged, "nopad.Ragged", ("values", "lod"), build)
     show_to_fsdp(Ragged)
+
+
+@unless_compiled(lambda _: None)
+def _register_outside_graphs(_: Array) -> None:
+    register_with_torch()
 
 
 def _unchecked(values: Any, lod: tuple[Any, ...]) -> Ragged:
@@ -419,8 +489,7 @@ def _check_one_level(op: str, ragged: Ragged, target: str) -> None:
 def _beside(values: Array, lod: Iterable[Any]) -> tuple[Any, ...]:
     """Give the offsets the kind of `values`."""
     if not isinstance(values, np.ndarray):
-        if not sys.modules["torch"].compiler.is_compiling():
-            register_with_torch()  # torch may have loaded after this module
+        _register_outside_graphs(values)
         return tuple([to_torch(level) for level in lod])
     levels = tuple(
         [to_host(at) if isinstance(at, np.ndarray) else to_host(at).copy() for at in lod]
@@ -442,16 +511,6 @@ def _holds_levels(offsets: Any) -> bool:
     return isinstance(first, list | tuple) or getattr(first, "ndim", 0) > 0
 
 
-def _listed(integers: Any, values: Array) -> Any:
-    """Turn a list into a tensor under tracing, which must not meet NumPy."""
-    if isinstance(integers, (list, tuple)) and is_traced(values):
-        torch = sys.modules["torch"]
-        if integers and is_jit_traced(values):  # its sizes are tensors, which must stay in it
-            return torch.stack([torch.as_tensor(each, device="cpu") for each in integers])
-        return torch.tensor(integers, device="cpu")
-    return integers
-
-
 def _as_items(key: Any, count: int) -> HostArray:
     """Turn an integer, a mask or a vector of integers into indices in `[0, count)`."""
     key = to_host(as_array("Ragged", "the index", key))
@@ -469,9 +528,8 @@ def _as_items(key: Any, count: int) -> HostArray:
     return np.where(key < 0, key + count, key)
 
 
+@unless_traced(lambda _: "...")
 def _abridge(offsets: Any) -> str:
-    if is_traced(offsets):
-        return "..."
     lengths = [str(length) for length in plans.to_lengths(offsets).tolist()]
     shown = lengths if len(lengths) <= 8 else [*lengths[:4], "...", *lengths[-3:]]
     return f"[{', '.join(shown)}]"

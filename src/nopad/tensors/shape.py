@@ -1,12 +1,16 @@
 """`Shape`: how rows are cut into sequences, checked once, with all that is derived from it."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, Final, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Final, Generic, TypeVar
 
 import numpy as np
 
+from nopad import torch_bridge as bridge
 from nopad.tensors.arrays import Array, HostArray, to_host
-from nopad.tensors.offsets import check_offsets, to_lengths
+from nopad.tensors.offsets import check_offsets, positions, sequence_ids, to_lengths
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _FEW = 64  # up to here, Python compares lists sooner than NumPy gets started
 _T = TypeVar("_T")
@@ -36,6 +40,8 @@ class Shape:
         (array([1, 0, 2]), array([2, 0, 1]), array([0, 0, 1]))
     """
 
+    tensor: "Tensor | None" = None  # the offsets, once they have been asked for beside a tensor
+
     def __init__(self, op: str, name: str, offsets: HostArray, rows: int) -> None:
         check_offsets(op, name, offsets, rows)
         self.offsets: Final = read_only(offsets)  # int64, C-contiguous, on the host
@@ -63,12 +69,12 @@ class Shape:
     @_Once
     def sequence_ids(self) -> HostArray:
         """The sequence of each row."""
-        return read_only(np.arange(self.sequences).repeat(self.lengths))
+        return read_only(sequence_ids(self.offsets))
 
     @_Once
     def positions(self) -> HostArray:
         """The step of each row within its sequence."""
-        return read_only(np.arange(self.rows) - self.offsets[:-1].repeat(self.lengths))
+        return read_only(positions(self.offsets))
 
     def derived(self, function: Callable[..., _T], *args: Hashable) -> _T:
         """`function(self, *args)`, computed once. All callers share it, so none may modify it."""
@@ -76,6 +82,13 @@ class Shape:
         if (key := (function, args)) not in kept:
             kept[key] = function(self, *args)
         return kept[key]
+
+    def as_tensor(self) -> "Tensor":
+        """The offsets as a CPU tensor, which all callers share."""
+        if self.tensor is not None:
+            return self.tensor
+        made, lasts = bridge.transfers.lasting_copy(self.offsets)
+        return self.__dict__.setdefault("tensor", made) if lasts else made
 
     def has_offsets(self, offsets: Array) -> bool:
         """Whether an array or a tensor holds these offsets. Nothing makes a tensor read-only."""

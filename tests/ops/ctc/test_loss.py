@@ -168,3 +168,14 @@ def test_sharing_one_sequences_softmax_among_threads_changes_no_bit(classes, rng
     expected = loss_and_gradient(*batch, "float32")
     use_threads(3)
     assert_same_bits(loss_and_gradient(*batch, "float32"), expected)
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("kind", [np.asarray, torch.as_tensor])
+def test_probabilities_are_refused_in_any_sequence(kind, normalize):
+    chances, labels = np.array([[0.98, 0.01, 0.01]] * 6), Ragged.from_list([[1], [], [2]])
+    logits = Ragged.from_list([kind(np.log(chances)), kind(chances[:0]), kind(chances)])
+    with pytest.raises(ValueError, match="sequence 2 of logits holds probabilities"):
+        nopad.ctc_loss(logits, labels, normalize=normalize)
+    small = Ragged.from_list([kind(chances / 2)] * 3)  # in [0, 1], yet they are scores
+    assert np.isfinite(np.asarray(nopad.ctc_loss(small, labels, normalize=normalize))).all()

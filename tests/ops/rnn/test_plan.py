@@ -114,7 +114,7 @@ def test_a_crew_gives_the_same_bits(case, is_alone, slices, rng, use_threads, mo
     alone = outcome()
     monkeypatch.setattr(layer, "engine_of", with_crew)
     if is_alone:  # the first member finds nobody else there
-        monkeypatch.setattr("nopad.cpu.runtime.threads.openmp_for", lambda _: None)
+        monkeypatch.setattr("nopad.cpu.runtime.threads.openmp", tuple)
         pool.the_pool().mailbox[pool._IS_TAKEN] = 1
     try:
         assert_same_bits(outcome(), alone)

@@ -9,8 +9,9 @@ from nopad.io.recurrent import flat
 from nopad.ops.rnn.api import recur
 from nopad.ops.rnn.options import CELLS
 from nopad.ops.sequence.items import split_rows
-from nopad.tensors.arrays import Array, wants_gradient
+from nopad.tensors.arrays import Array
 from nopad.tensors.checks import as_array, as_int, check_choice, check_shape
+from nopad.torch_bridge.forms import may_train
 
 _OP = "RNN"
 
@@ -96,7 +97,7 @@ def RNN(
         unpadded(_OP, "sequence_length", data.swapaxes(0, 1), sequence_length),
         (state, state_cell) if mode == "lstm" else state,
         _unflatten(as_array(_OP, "parameters", parameters), shapes),
-        dropout=p if wants_gradient(data, parameters, state, state_cell) else 0.0,
+        dropout=p if may_train(data, parameters, state, state_cell) else 0.0,
         **options,
     )
     if use_sequence_length:

@@ -7,10 +7,11 @@ import numpy as np
 
 from nopad.compat.arguments import check_flags, truncated
 from nopad.ops.dot.api import dot as multiply, to_format
-from nopad.tensors.arrays import Array, is_torch, like, to_host, wants_gradient
+from nopad.tensors.arrays import Array, is_torch, like, to_host
 from nopad.tensors.checks import as_array, check_choice, check_shape, first_outside
 from nopad.tensors.sparse.formats import is_sparse, unpack
 from nopad.tensors.sparse.row_sparse import RowSparse
+from nopad.torch_bridge.forms import may_train
 
 _FORMATS = {"default": "dense", "csr": "csr", "row_sparse": "row_sparse"}
 
@@ -48,9 +49,9 @@ def dot(
     result = multiply(lhs, rhs, out_format=_FORMATS[stype], **options)
     # nopad differentiates stored entries alone. MXNet also differentiates the rows that an
     # operand lacks and the zeros that a result drops, for which it too computes densely.
-    lacks_rows = [storage_of(x) == "row_sparse" and wants_gradient(x) for x in (lhs, rhs)]
+    lacks_rows = [storage_of(x) == "row_sparse" and may_train(x) for x in (lhs, rhs)]
     drops_zeros = stype != "default" and (stype != usual or transpose_b)
-    if not (any(lacks_rows) or (drops_zeros and wants_gradient(lhs, rhs))):
+    if not (any(lacks_rows) or (drops_zeros and may_train(lhs, rhs))):
         return result
     from nopad.compat.autograd import StoredAs
 
@@ -63,7 +64,7 @@ def cast_storage(data: Any, stype: str, *, name: str | None = None) -> Any:
     """Convert to another storage type, as `nopad.to_format` does."""
     check_choice("cast_storage", "stype", stype, _FORMATS)
     result = to_format(data, _FORMATS[stype])
-    if not wants_gradient(data) or storage_of(data) == stype:
+    if not may_train(data) or storage_of(data) == stype:
         return result
     from nopad.compat.autograd import StoredAs
 

@@ -15,9 +15,10 @@ from nopad.ops.crf import api as crf
 from nopad.ops.ctc import api as ctc
 from nopad.ops.edit import api as edit
 from nopad.tensors import offsets
-from nopad.tensors.arrays import Array, HostArray, astype, dtype_name, like, to_host, wants_gradient
+from nopad.tensors.arrays import Array, HostArray, astype, dtype_name, like, to_host
 from nopad.tensors.checks import as_array, as_int, as_integers, check_shape
 from nopad.tensors.ragged import Ragged, check_ragged, trusted
+from nopad.torch_bridge.forms import may_train
 
 
 def linear_chain_crf(
@@ -71,7 +72,7 @@ def warpctc(
     logits = _outermost(_scores(op, input, "input_length", input_length))
     labels = _outermost(as_tokens(op, "label", label, "label_length", label_length))
     losses = ctc.ctc_loss(logits, labels, blank=blank)
-    if norm_by_times and wants_gradient(losses):
+    if norm_by_times and may_train(losses):
         from nopad.compat.autograd import ScaleGradient
 
         losses = ScaleGradient.apply(losses, (1 / logits.lengths.clamp(min=1).double()).to(losses))

@@ -9,10 +9,11 @@ from nopad.compat.arguments import without_column
 from nopad.ops.sequence import api as sequence
 from nopad.ops.sequence.items import as_batch, as_level
 from nopad.ops.sequence.steps import RankTable, check_table
-from nopad.tensors.arrays import Array, is_traced, to_host
+from nopad.tensors.arrays import Array, to_host
 from nopad.tensors.checks import as_array, as_integers, check_shape
 from nopad.tensors.offsets import check_lod
 from nopad.tensors.ragged import Ragged
+from nopad.torch_bridge.forms import on_contents
 
 
 def lod_reset(x: Array | Ragged, y: Any = None, target_lod: Sequence[int] | None = None) -> Ragged:
@@ -95,9 +96,13 @@ def _levels(op: str, name: str, value: Any) -> Sequence[Array]:
 
 
 def _checked(op: str, values: Array, lod: Sequence[Array]) -> Ragged:
-    if not is_traced(values):
-        check_lod(op, [to_host(level) for level in lod], values.shape[0])
+    _check_levels(values, op, lod)
     return Ragged(values, *lod)
+
+
+@on_contents
+def _check_levels(values: Array, op: str, lod: Sequence[Array]) -> None:
+    check_lod(op, [to_host(level) for level in lod], values.shape[0])
 
 
 def _with_levels_of(other: Any, side: Any) -> Any:

@@ -5,9 +5,10 @@ from typing import Any
 
 import nopad
 from nopad.compat.paddle.parameters import as_parameter
-from nopad.tensors.arrays import Array, is_traced, like, namespace, to_host
+from nopad.tensors.arrays import Array, like, namespace, to_host
 from nopad.tensors.checks import as_int, as_integers, first_outside
 from nopad.tensors.ragged import Ragged
+from nopad.torch_bridge.forms import unless_traced
 
 
 def embedding(
@@ -62,16 +63,21 @@ def _look_up(
         raise TypeError(f"{op}: size must be the pair (rows, width), but is {size!r}.")
     count, width = (as_int(op, "size", part, least=1) for part in size)
     table = as_parameter(op, "param_attr", table, count, width)
-    if is_traced(ids):  # take counts a negative id from the end, but refuses this one
-        ids = ids.where(ids >= 0, count)
-    elif (bad := first_outside(to_host(ids), 0, count)) is not None:
-        raise IndexError(
-            f"{op}: id {bad} of input is {to_host(ids).flat[bad]}, but the table has {count} rows, "
-            f"so ids must be in [0, {count}). Map unknown tokens to a reserved row."
-        )
+    ids = _within(ids, op, count)
     rows = nopad.take(table, ids, sparse_grad=bool(is_sparse))
     if padding_idx is None:
         return rows
     if not -count <= as_int(op, "padding_idx", padding_idx) < count:
         raise ValueError(f"{op}: padding_idx must be in [{-count}, {count}), but is {padding_idx}.")
     return namespace(rows).where(like(ids, rows)[..., None] == padding_idx % count, 0, rows)
+
+
+# `take` counts a negative id from the end, but refuses this one.
+@unless_traced(lambda ids, _, count: ids.where(ids >= 0, count))
+def _within(ids: Array, op: str, count: int) -> Array:
+    if (bad := first_outside(to_host(ids), 0, count)) is not None:
+        raise IndexError(
+            f"{op}: id {bad} of input is {to_host(ids).flat[bad]}, but the table has {count} rows, "
+            f"so ids must be in [0, {count}). Map unknown tokens to a reserved row."
+        )
+    return ids

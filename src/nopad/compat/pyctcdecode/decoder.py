@@ -27,7 +27,7 @@ from nopad.tensors.checks import as_array, as_int
 from nopad.tensors.errors import FormatError
 from nopad.tensors.ragged import Ragged, shape_of
 from nopad.tensors.text import FilePath, read_text
-from nopad.tensors.uncompiled import uncompiled
+from nopad.torch_bridge.forms import uncompiled
 
 WordFrames = list[tuple[str, tuple[int, int]]]
 

@@ -7,6 +7,7 @@ worth sharing, and after each tenth of a second of work.
 
 import ctypes
 import math
+import sys
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -58,9 +59,10 @@ class _Host:
         state[_ARENA_END] = self._arena.ctypes.data + _ARENA_BYTES
 
     def _recruit(self, _: float) -> int:
-        fields, count = self._fields, threads.get_num_threads()
-        openmp = threads.openmp_for(count)
-        fields[PARALLEL], fields[THREAD_NUMBER], fields[OPENMP_SIZE] = openmp or (0, 0, 0)
+        fields, team = self._fields, getattr(sys.modules.get("torch"), "get_num_threads", int)()
+        count = threads.chosen_count or team or threads.get_num_threads()
+        openmp = threads.openmp() if count <= team else ()
+        fields[PARALLEL], fields[THREAD_NUMBER], fields[OPENMP_SIZE] = *(openmp or (0, 0)), team
         if count > 1 and not openmp:
             fields[MAILBOX] = the_pool().address
         return count

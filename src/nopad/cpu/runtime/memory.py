@@ -29,13 +29,15 @@ _loan_numbers = itertools.count()
 
 def empty(shape: int | tuple[int, ...], dtype: Any) -> HostArray:
     """An uninitialised C-contiguous array, which starts on a cache line unless it is small."""
-    count = math.prod(map(int, shape)) if isinstance(shape, tuple) else int(shape)
+    count = math.prod(shape, start=1.0) if isinstance(shape, tuple) else shape
     if count < _FEW_ELEMENTS:
         return np.empty(shape, dtype)
+    count = int(count)  # as a float, it could not wrap around
     size = count * np.dtype(dtype).itemsize
-    check_fits(size)
     if size in _RECYCLED_BYTES:
         return _lease(count, dtype, size).reshape(shape)
+    if size > _RECYCLED_BYTES.start:
+        check_fits(size)
     return aligned(shape, dtype)
 
 
@@ -59,6 +61,7 @@ def _lease(count: int, dtype: Any, size: int) -> HostArray:
         if fits and borrower() is None and _kept.pop(key, None) is not None:
             break
     else:
+        check_fits(size)
         roomy = size + size // 8  # the next batch may be a little larger
         block = aligned(roomy, np.uint8).data
         _make_room(roomy)

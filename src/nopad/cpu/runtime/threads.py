@@ -15,41 +15,30 @@ from nopad.tensors.checks import as_int
 
 _FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags of a process
 
-_chosen_count: int | None = None
+chosen_count: int | None = None
 _was_forked = False
 
 
 def set_num_threads(n: int | None) -> None:
     """Set how many threads the operators use; None restores the default. Torch's count is kept."""
-    global _chosen_count
-    _chosen_count = None if n is None else as_int("set_num_threads", "n", n, least=1)
+    global chosen_count
+    chosen_count = None if n is None else as_int("set_num_threads", "n", n, least=1)
 
 
 def get_num_threads() -> int:
     """The count from `set_num_threads`, else torch's, else `OMP_NUM_THREADS`, else the cores."""
-    if _chosen_count is not None:
-        return _chosen_count
-    if torch_count := _torch_count():
+    if chosen_count is not None:
+        return chosen_count
+    if torch_count := getattr(sys.modules.get("torch"), "get_num_threads", int)():
         return torch_count
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return int(asked) if asked.isdecimal() and int(asked) else cores or 1
 
 
-def openmp_for(threads: int) -> tuple[int, ...] | None:
-    """Two functions of torch's OpenMP runtime and the size of its team, if that can serve."""
-    size = _torch_count()
-    return (*_openmp(), size) if threads <= size and _openmp() else None
-
-
-def _torch_count() -> int:
-    """Torch's thread count, or 0 until torch has loaded."""
-    count = getattr(sys.modules.get("torch"), "get_num_threads", None)
-    return count() if count else 0
-
-
 @functools.cache
-def _openmp() -> tuple[int, ...]:
+def openmp() -> tuple[int, ...]:
+    """Two functions of the OpenMP runtime that torch has loaded, if that can serve."""
     try:
         # A forked child has none of the parent's threads, and OpenMP would wait for them forever.
         # The system is asked, because nopad may have been imported only after the fork.
@@ -66,7 +55,7 @@ def _openmp() -> tuple[int, ...]:
 def _after_fork() -> None:
     global _was_forked
     _was_forked = True
-    _openmp.cache_clear()
+    openmp.cache_clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -8,9 +8,10 @@ import numpy as np
 
 from nopad.gpu.routing import on_gpu
 from nopad.ops.attention.definitions import ATTENTION
+from nopad.ops.prepared import prepared
 from nopad.tensors.arrays import Array, ArrayT, is_torch, namespace
 from nopad.tensors.checks import as_floats, as_int, check_shape, in_dtype_of
-from nopad.tensors.ragged import Ragged, check_ragged
+from nopad.tensors.ragged import Ragged, check_ragged, count_sequences
 
 _OP = "attention"
 _UNLIMITED = 1 << 40  # longer than any sequence, and far from overflow
@@ -49,12 +50,34 @@ def attention(
         >>> attention(q, q, q.with_values([[[1.0]], [[3.0]], [[7.0]]])).values.ravel()
         array([2., 2., 7.])
     """
+    if isinstance(q, Ragged) and on_gpu(q.values):  # whose kernel takes half precision as it is
+        import nopad.ops.attention.gpu as gpu
+
+        options = _as_options(q, k, v, causal, window, scale, dropout)
+        out: Any = gpu.attention(q, k, v, _new_seed(q.values) if dropout else None, *options)
+        return q.with_values(in_dtype_of(out, q.values))
+    rows = _attend(q, k, v, causal, window, scale, dropout)
+    return q.with_values(rows)
+
+
+@prepared(ATTENTION)
+def _attend(
+    q: Ragged, k: Ragged, v: Ragged, causal: bool, window: Any, scale: Any, dropout: Any
+) -> tuple[Any, ...]:
+    options = _as_options(q, k, v, causal, window, scale, dropout)
+    floats = as_floats(_OP, q=q.values, k=k.values, v=v.values)
+    return *floats, q, k, v, _new_seed(floats[0]) if dropout else None, *options
+
+
+def _as_options(
+    q: Ragged, k: Ragged, v: Ragged, causal: bool, window: Any, scale: Any, dropout: Any
+) -> tuple[int, int, float, float]:
     for name, x in (("q", q), ("k", k), ("v", v)):
         check_ragged(_OP, name, x)
-        if x.offsets.shape[0] != q.offsets.shape[0]:
+        if count_sequences(x) != count_sequences(q):
             raise ValueError(
-                f"{_OP}: {name} has {x.offsets.shape[0] - 1} sequences, but q has "
-                f"{q.offsets.shape[0] - 1}. Give each sequence of queries its own, even if empty."
+                f"{_OP}: {name} has {count_sequences(x)} sequences, but q has "
+                f"{count_sequences(q)}. Give each sequence of queries its own, even if empty."
             )
     _check_heads(q.values, k.values, v.values)
     before, after = _reach(causal, window)
@@ -62,16 +85,7 @@ def attention(
     dropout = _as_number("dropout", dropout)
     if not 0 <= dropout <= 1:
         raise ValueError(f"{_OP}: dropout must be from 0 to 1, but is {dropout}.")
-    if on_gpu(q.values):  # whose kernel takes half precision as it is
-        import nopad.ops.attention.gpu as gpu
-
-        seed = _new_seed(q.values) if dropout else None
-        out: Any = gpu.attention(q, k, v, seed, before, after, scale, dropout)
-    else:
-        queries, keys, values = as_floats(_OP, q=q.values, k=k.values, v=v.values)
-        seed = _new_seed(queries) if dropout else None
-        out = ATTENTION(queries, keys, values, q, k, v, seed, before, after, scale, dropout)[0]
-    return q.with_values(in_dtype_of(out, q.values))
+    return before, after, scale, dropout
 
 
 def _check_heads(q: Array, k: Array, v: Array) -> None:

@@ -1,9 +1,14 @@
 """Attention's operators: their schemas, back ends, shape rules and gradient."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nopad.ops.attention.cpu.operators import backward, forward
-from nopad.ops.operator import Cuts, Gradient, Operator
+from nopad.ops.operator import Cuts, Gradient, Operator, back_ends
+
+if TYPE_CHECKING:
+    from nopad.ops.attention import onnx, portable
+else:
+    gpu, onnx, portable = back_ends(__package__)
 
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor q_offsets, Tensor k_offsets, Tensor v_offsets, "
@@ -20,8 +25,8 @@ def _fake(q: Any, k: Any, v: Any, *_: Any) -> tuple[Any, Any]:
 ATTENTION = Operator(
     f"attention({_ARGUMENTS}) -> (Tensor, Tensor)",
     cpu=forward,
-    portable="nopad.ops.attention.portable:attention",
-    onnx="nopad.ops.attention.onnx:attention",
+    portable=portable.attention,
+    onnx=onnx.attention,
     fake=_fake,
     gradient=Gradient(
         lambda inputs, output: (*output, *inputs),

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from nopad.ops import portable
 from nopad.ops.attention.checks import check_same_sequences
 from nopad.ops.attention.definitions import ATTENTION
 from nopad.tensors.arrays import like
 from nopad.tensors.checks import as_floats, on_one_device
 from nopad.tensors.ragged import Ragged, shape_of
-from nopad.tensors.uncompiled import uncompiled
+from nopad.torch_bridge import portable
+from nopad.torch_bridge.forms import uncompiled
 
 _OP = "attention"
 

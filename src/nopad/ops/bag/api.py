@@ -3,17 +3,10 @@
 from typing import Any
 
 from nopad.ops.bag.definitions import BAG
+from nopad.ops.prepared import prepared
 from nopad.ops.rows.api import look_up
 from nopad.tensors.array.operands import check_same_offsets
-from nopad.tensors.arrays import (
-    Array,
-    ArrayT,
-    concatenate,
-    full,
-    is_traced,
-    namespace,
-    wants_gradient,
-)
+from nopad.tensors.arrays import Array, ArrayT, concatenate, full, namespace
 from nopad.tensors.checks import (
     as_array,
     as_floats,
@@ -21,11 +14,9 @@ from nopad.tensors.checks import (
     as_integers,
     check_choice,
     check_shape,
-    in_dtype_of,
     on_one_device,
 )
-from nopad.tensors.ragged import Ragged, check_ragged, trusted
-from nopad.tensors.uncompiled import uncompiled
+from nopad.tensors.ragged import Ragged, check_ragged, without_innermost
 
 _OP = "embedding_bag"
 MODES = ("sum", "mean", "max")
@@ -67,6 +58,15 @@ def pool_bags(
     table: Any, ids: Ragged, mode: str, weights: Any, padding: Any, sparse_grad: bool, average: bool
 ) -> Any:
     """`embedding_bag`, where `average` divides each row's gradient by its repeats."""
+    if isinstance(weights, Ragged) and isinstance(ids, Ragged):
+        check_same_offsets(f"{_OP}: ids and weights", ids, weights)
+    return without_innermost(ids, _pool(table, ids, weights, mode, padding, sparse_grad, average))
+
+
+@prepared(BAG)
+def _pool(
+    table: Any, ids: Ragged, weights: Any, mode: str, padding: Any, sparse_grad: bool, average: bool
+) -> tuple[Any, ...]:
     check_ragged(_OP, "ids", ids)
     check_choice(_OP, "mode", mode, MODES)
     table, keys = as_array(_OP, "table", table), as_integers(_OP, "ids", ids.values)
@@ -75,21 +75,11 @@ def pool_bags(
     weights = None if weights is None else _as_weights(weights, ids, mode)
     padding = None if padding is None else _as_row(padding, table.shape[0])
     table, keys, weights = on_one_device(_OP, table=table, ids=keys, weights=weights).values()
-    rows = table
     if table.dtype.itemsize == 2:  # widening it whole would cost far more than the bags do
-        rows, keys, padding = _own_rows(table, keys, padding, sparse_grad, average)
+        table, keys, padding = _own_rows(table, keys, padding, sparse_grad, average)
         sparse_grad = average = False
-    rows, weights = as_floats(_OP, table=rows, weights=weights)
-    # A compiled graph cannot return a sparse gradient.
-    run = _uncompiled_bag if sparse_grad and is_traced(rows) and wants_gradient(rows) else BAG
-    pooled = run(rows, keys, ids, weights, mode, padding, sparse_grad, average)[0]
-    pooled = in_dtype_of(pooled, table)
-    return trusted(pooled, ids.lod[:-1]) if len(ids.lod) > 1 else pooled
-
-
-@uncompiled
-def _uncompiled_bag(*args: Any) -> Any:
-    return BAG(*args)
+    table, weights = as_floats(_OP, table=table, weights=weights)
+    return table, keys, ids, weights, mode, padding, sparse_grad, average
 
 
 def _as_weights(weights: Any, ids: Ragged, mode: str) -> Any:
@@ -98,10 +88,7 @@ def _as_weights(weights: Any, ids: Ragged, mode: str) -> Any:
             f"{_OP}: weights need mode='sum', but mode is {mode!r}. For a weighted mean, divide "
             "the weights by their sum or their number first."
         )
-    if isinstance(weights, Ragged):
-        check_same_offsets(f"{_OP}: ids and weights", ids, weights)
-        weights = weights.values
-    weights = as_array(_OP, "weights", weights)
+    weights = as_array(_OP, "weights", weights.values if isinstance(weights, Ragged) else weights)
     check_shape(_OP, "weights", weights, ids.values.shape[0])
     return weights
 

@@ -1,10 +1,16 @@
 """The operator behind `embedding_bag`, and the gradients of its table and its weights."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nopad.ops.bag.cpu import backward, forward
-from nopad.ops.operator import Cuts, Gradient, Operator
+from nopad.ops.operator import Cuts, Gradient, Operator, back_ends
 from nopad.tensors.arrays import empty, unknown_size
+
+if TYPE_CHECKING:
+    from nopad.ops.bag import onnx, portable
+    from nopad.ops.bag.gpu import operators as gpu
+else:
+    gpu, onnx, portable = back_ends(__package__)
 
 _BAGS = "Tensor ids, Tensor offsets"
 _OPTIONS = "str mode, int? padding, bool sparse_grad, bool average"
@@ -50,18 +56,18 @@ def _differentiate(saved: Any, needs: Any, upstream: Any) -> list[Any]:
 BAG = Operator(
     f"embedding_bag(Tensor table, {_BAGS}, Tensor? weights, {_OPTIONS}) -> (Tensor, Tensor)",
     cpu=forward.pool,
-    gpu="nopad.ops.bag.gpu.operators:pool",
-    portable="nopad.ops.bag.portable:pool",
-    onnx="nopad.ops.bag.onnx:pool",
+    gpu=gpu.pool,
+    portable=portable.pool,
+    onnx=onnx.pool,
     fake=_fake,
-    gradient=Gradient(_save, _differentiate),
+    gradient=Gradient(_save, _differentiate, is_sparse=lambda inputs: inputs[6]),
     offsets=_OFFSETS,
 )
 _TABLE_GRADIENT: Operator = Operator(
     f"embedding_bag_table_gradient(Tensor upstream, {_BAGS}, Tensor? weights, Tensor winners, "
     f"SymInt size, {_OPTIONS}) -> (Tensor, Tensor)",
     cpu=backward.table_gradient,
-    gpu="nopad.ops.bag.gpu.operators:table_gradient",
+    gpu=gpu.table_gradient,
     fake=_fake_table_gradient,
     offsets=_OFFSETS,
 )
@@ -69,7 +75,7 @@ _WEIGHT_GRADIENT: Operator = Operator(
     f"embedding_bag_weight_gradient(Tensor upstream, Tensor table, {_BAGS}, int? padding)"
     " -> Tensor",
     cpu=backward.weight_gradient,
-    gpu="nopad.ops.bag.gpu.operators:weight_gradient",
+    gpu=gpu.weight_gradient,
     fake=lambda upstream, table, ids, *_: upstream.new_empty(ids.shape),
     offsets=_OFFSETS,
 )

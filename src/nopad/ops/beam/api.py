@@ -11,7 +11,7 @@ from nopad.ops.ctc.checks import as_scores, refuse_probabilities
 from nopad.tensors.arrays import Array, HostArray, is_torch, to_host, to_torch
 from nopad.tensors.checks import as_int
 from nopad.tensors.ragged import Ragged, check_ragged, shape_of
-from nopad.tensors.uncompiled import uncompiled
+from nopad.torch_bridge.forms import uncompiled
 
 
 class Hypothesis(NamedTuple):

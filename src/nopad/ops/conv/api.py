@@ -4,8 +4,9 @@ from typing import Any
 
 from nopad.ops.conv.definitions import CONV
 from nopad.ops.conv.geometry import Geometry
+from nopad.ops.prepared import prepared
 from nopad.tensors.arrays import Array, ArrayLike, ArrayT, check_room, namespace
-from nopad.tensors.checks import as_floats, as_int, check_choice, check_shape, in_dtype_of
+from nopad.tensors.checks import as_array, as_floats, as_int, check_choice, check_shape
 from nopad.tensors.ragged import Ragged, check_ragged, trusted
 
 _OP = "sequence_conv"
@@ -43,6 +44,23 @@ def sequence_conv(
         >>> sequence_conv(x, [[[10, 1]]], padding="causal").values.ravel()
         array([ 1., 12., 23.,  4.])
     """
+    out = _convolve(x, weight, bias, stride, padding, dilation, groups)
+    geometry = as_geometry(int(as_array(_OP, "weight", weight).shape[2]), stride, padding, dilation)
+    if geometry.keeps_lengths():
+        return x.with_values(out)
+    return trusted(out, [*x.lod[:-1], geometry.offsets_after(x.offsets)])
+
+
+@prepared(CONV)
+def _convolve(
+    x: Ragged,
+    weight: ArrayLike,
+    bias: ArrayLike | None,
+    stride: int,
+    padding: Any,
+    dilation: int,
+    groups: int,
+) -> tuple[object, ...]:
     check_ragged(_OP, "x", x)
     values, filters, shifts = as_floats(_OP, x=x.values, weight=weight, bias=bias)
     groups = as_int(_OP, "groups", groups, least=1)
@@ -54,10 +72,7 @@ def sequence_conv(
         check_room(stretched, values)
         values, groups = namespace(values).broadcast_to(values[..., None], stretched), len(filters)
         values = values.reshape(stretched[0], groups)
-    out = in_dtype_of(convolve(values, filters, shifts, x, groups, geometry), x.values)
-    if geometry.keeps_lengths():
-        return x.with_values(out)
-    return trusted(out, [*x.lod[:-1], geometry.offsets_after(x.offsets)])
+    return values, filters, shifts, x, groups, *geometry[1:]
 
 
 def convolve(

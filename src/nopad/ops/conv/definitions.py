@@ -1,11 +1,16 @@
 """The convolution's operators: their schemas, back ends, shape rules and gradient."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nopad.ops.conv.cpu import operators
 from nopad.ops.conv.geometry import Geometry
-from nopad.ops.operator import Cuts, Gradient, Operator
+from nopad.ops.operator import Cuts, Gradient, Operator, back_ends
 from nopad.tensors.arrays import unknown_size
+
+if TYPE_CHECKING:
+    from nopad.ops.conv import onnx, portable
+else:
+    gpu, onnx, portable = back_ends(__package__)
 
 _LAYOUT = "Tensor offsets, int groups, int stride, int dilation, int before, int after"
 
@@ -32,8 +37,8 @@ def _differentiate(saved: Any, needs: Any, d_out: Any) -> tuple[Any, ...]:
 CONV = Operator(
     f"sequence_conv(Tensor x, Tensor weight, Tensor? bias, {_LAYOUT}) -> Tensor",
     cpu=operators.forward,
-    portable="nopad.ops.conv.portable:convolve",
-    onnx="nopad.ops.conv.onnx:convolve",
+    portable=portable.convolve,
+    onnx=onnx.convolve,
     fake=_fake,
     gradient=Gradient(lambda inputs, output: (*inputs[:2], *inputs[3:]), _differentiate),
     offsets=_offsets("x"),

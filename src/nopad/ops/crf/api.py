@@ -15,6 +15,7 @@ from nopad.ops.crf.constraints import SCHEMES, Constraints, split_tag
 from nopad.ops.crf.cpu.chain import Batch
 from nopad.ops.crf.cpu.search import nbest
 from nopad.ops.crf.definitions import DECODE, LOSS, MARGINALS
+from nopad.ops.prepared import prepared
 from nopad.tensors.arrays import Array, ArrayLike, ArrayT, full, like, like_or_on_host, to_host
 from nopad.tensors.checks import (
     as_floats,
@@ -22,10 +23,11 @@ from nopad.tensors.checks import (
     as_integers,
     check_choice,
     check_shape,
-    in_dtype_of,
 )
 from nopad.tensors.ragged import Ragged, check_ragged, shape_of
-from nopad.tensors.uncompiled import uncompiled
+from nopad.torch_bridge.forms import uncompiled
+
+_Scores = ArrayLike | None
 
 
 class ScoredPath(NamedTuple):
@@ -68,6 +70,18 @@ def crf_loss(
         >>> np.exp(-crf_loss(emissions, emissions.with_values([1, 0]), np.log([[1, 2], [3, 4]])))
         array([0.3])
     """
+    return _loss(emissions, tags, transitions, start, end, unknown_tag)
+
+
+@prepared(LOSS)
+def _loss(
+    emissions: Ragged,
+    tags: Ragged,
+    transitions: _Scores,
+    start: _Scores,
+    end: _Scores,
+    unknown_tag: int | None,
+) -> tuple[object, ...]:
     op = "crf_loss"
     scores = _as_scores(op, emissions, transitions, start, end)
     check_ragged(op, "tags", tags)
@@ -77,8 +91,7 @@ def crf_loss(
         unknown_tag = as_int(op, "unknown_tag", unknown_tag)
         if not -(2**63) <= unknown_tag < 2**63:
             raise ValueError(f"{op}: unknown_tag must fit int64, but is {unknown_tag}.")
-    losses = LOSS(*scores, emissions, like_or_on_host(labels, scores[0]), tags, unknown_tag)[0]
-    return in_dtype_of(losses, emissions.values)
+    return *scores, emissions, like_or_on_host(labels, scores[0]), tags, unknown_tag
 
 
 def crf_decode(
@@ -102,8 +115,15 @@ def crf_decode(
         >>> crf_decode(emissions, [[0, -np.inf], [0, 0]]).to_list()
         [array([0, 0]), array([1])]
     """
-    scores = _as_scores("crf_decode", emissions, transitions, start, end)
-    return emissions.with_values(DECODE(*scores, emissions))
+    tags = _decode(emissions, transitions, start, end)
+    return emissions.with_values(tags)
+
+
+@prepared(DECODE)
+def _decode(
+    emissions: Ragged, transitions: _Scores, start: _Scores, end: _Scores
+) -> tuple[object, ...]:
+    return *_as_scores("crf_decode", emissions, transitions, start, end), emissions
 
 
 def crf_marginals(
@@ -127,8 +147,15 @@ def crf_marginals(
         array([[0.3, 0.7],
                [0.4, 0.6]])
     """
-    scores = _as_scores("crf_marginals", emissions, transitions, start, end)
-    return emissions.with_values(in_dtype_of(MARGINALS(*scores, emissions), emissions.values))
+    probabilities = _marginals(emissions, transitions, start, end)
+    return emissions.with_values(probabilities)
+
+
+@prepared(MARGINALS)
+def _marginals(
+    emissions: Ragged, transitions: _Scores, start: _Scores, end: _Scores
+) -> tuple[object, ...]:
+    return *_as_scores("crf_marginals", emissions, transitions, start, end), emissions
 
 
 @uncompiled

@@ -1,13 +1,19 @@
 """The CRF's operators: their schemas, back ends, shape rules and gradients."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nopad.ops.crf.cpu.chain import padded_width
 from nopad.ops.crf.cpu.loss import loss, loss_backward
 from nopad.ops.crf.cpu.marginals import marginals, marginals_backward
 from nopad.ops.crf.cpu.search import decode
-from nopad.ops.operator import Cuts, Gradient, Operator
+from nopad.ops.operator import Cuts, Gradient, Operator, back_ends
 from nopad.tensors.arrays import empty
+
+if TYPE_CHECKING:
+    from nopad.ops.crf import onnx, portable
+    from nopad.ops.crf.gpu import operators as gpu
+else:
+    gpu, onnx, portable = back_ends(__package__)
 
 _PARAMETERS = "Tensor transitions, Tensor start, Tensor end"
 _SCORES = f"Tensor emissions, {_PARAMETERS}, Tensor offsets"
@@ -42,8 +48,8 @@ LOSS = Operator(
     f"crf_loss({_SCORES}, Tensor tags, Tensor tag_offsets, SymInt? unknown_tag)"
     " -> (Tensor, Tensor, Tensor)",
     cpu=loss,
-    gpu="nopad.ops.crf.gpu.operators:loss",
-    portable="nopad.ops.crf.portable:loss",
+    gpu=gpu.loss,
+    portable=portable.loss,
     fake=_fake_loss,
     gradient=Gradient(
         # The losses are copied, so that the caller may scale them in place.
@@ -56,36 +62,36 @@ _LOSS_BACKWARD: Operator = Operator(
     "crf_loss_backward(Tensor d_losses, Tensor losses, Tensor tables, Tensor in_logs, "
     f"{_PARAMETERS}, Tensor offsets, Tensor tags, bool needs_transitions) -> {_GRADIENTS}",
     cpu=loss_backward,
-    gpu="nopad.ops.crf.gpu.operators:loss_backward",
+    gpu=gpu.loss_backward,
     fake=_fake_loss_backward,
     offsets=_offsets("crf_loss", "tags"),
 )
 MARGINALS = Operator(
     f"crf_marginals({_SCORES}) -> Tensor",
     cpu=marginals,
-    gpu="nopad.ops.crf.gpu.operators:marginals",
-    portable="nopad.ops.crf.portable:marginals",
+    gpu=gpu.marginals,
+    portable=portable.marginals,
     fake=lambda emissions, *_: emissions.new_empty(emissions.shape),
     gradient=Gradient(
         lambda inputs, output: inputs,
         lambda saved, needs, d_marginals: _MARGINALS_BACKWARD(d_marginals, *saved, needs[1]),
     ),
     offsets=_offsets("crf_marginals"),
-    onnx="nopad.ops.crf.onnx:marginals",
+    onnx=onnx.marginals,
 )
 _MARGINALS_BACKWARD: Operator = Operator(
     f"crf_marginals_backward(Tensor d_marginals, {_SCORES}, bool needs_transitions)"
     f" -> {_GRADIENTS}",
     cpu=marginals_backward,
-    gpu="nopad.ops.crf.gpu.operators:marginals_backward",
+    gpu=gpu.marginals_backward,
     fake=lambda _, *args: _like(*args[:4]),
     offsets=_offsets("crf_marginals"),
 )
 DECODE = Operator(
     f"crf_decode({_SCORES}) -> Tensor",
     cpu=decode,
-    gpu="nopad.ops.crf.gpu.operators:decode",
+    gpu=gpu.decode,
     fake=lambda emissions, *_: empty(emissions.shape[:1], emissions, "int64"),
     offsets=_offsets("crf_decode"),
-    onnx="nopad.ops.crf.onnx:decode",
+    onnx=onnx.decode,
 )

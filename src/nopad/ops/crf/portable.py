@@ -5,8 +5,9 @@ from torch import Tensor
 
 from nopad.ops.crf.checks import check_paths_exist, check_same_lengths, check_tags
 from nopad.ops.rows.scan import log_sum, scan, widened
-from nopad.tensors.arrays import each_sample, like
+from nopad.tensors.arrays import like
 from nopad.tensors.shape import Shape
+from nopad.torch_bridge.transfers import each_sample
 
 
 def loss(

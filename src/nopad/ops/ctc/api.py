@@ -1,25 +1,22 @@
 """The CTC loss, greedy decoding and forced alignment."""
 
 from nopad.ops.ctc.alignment import Alignment
-from nopad.ops.ctc.checks import as_scores, as_tokens, check_paired, refuse_probabilities
+from nopad.ops.ctc.checks import AS_NEEDED, as_scores, as_tokens, check_paired, refuse_probabilities
 from nopad.ops.ctc.cpu import viterbi
 from nopad.ops.ctc.definitions import GREEDY_DECODE, LOSS
+from nopad.ops.prepared import prepared
 from nopad.tensors.arrays import (
     Array,
     ArrayT,
     common_kind,
-    is_export_traced,
-    is_jit_traced,
-    is_traced,
     like,
     like_or_on_host,
     namespace,
     to_host,
-    wants_gradient,
 )
 from nopad.tensors.checks import in_dtype_of
 from nopad.tensors.ragged import Ragged, check_ragged, shape_of, trusted
-from nopad.tensors.uncompiled import uncompiled
+from nopad.torch_bridge.forms import may_train, uncompiled, unless_jit_traced, unless_traced
 
 
 def ctc_loss(
@@ -52,6 +49,13 @@ def ctc_loss(
         >>> np.exp(-ctc_loss(logits, Ragged.from_list([[1]]))).round(2)
         array([0.64])
     """
+    return _loss(logits, labels, blank, normalize, zero_infinity)
+
+
+@prepared(LOSS)
+def _loss(
+    logits: Ragged, labels: Ragged, blank: int, normalize: bool, zero_infinity: bool
+) -> tuple[object, ...]:
     op = "ctc_loss"
     check_ragged(op, "logits", logits)
     scores, blank = as_scores(op, logits.values, blank)
@@ -59,9 +63,7 @@ def ctc_loss(
     check_paired(op, logits=logits, labels=labels)
     options = blank, bool(normalize), bool(zero_infinity)
     scores = like(scores, common_kind(scores, tokens))
-    batch = scores, logits, like_or_on_host(tokens, scores), labels
-    losses = LOSS(*batch, *options, _slots(scores, labels))[0]
-    return in_dtype_of(losses, logits.values)
+    return scores, logits, like_or_on_host(tokens, scores), labels, *options, _slots(scores, tokens)
 
 
 @uncompiled
@@ -135,13 +137,17 @@ def ctc_align(logits: Ragged, labels: Ragged, *, blank: int = 0) -> Alignment:
     )
 
 
-def _slots(scores: Array, labels: Ragged) -> int:
+def _slots_in_graph(scores: Array, tokens: Array) -> int:
+    """Lengths cannot be read, so allow for the longest possible."""
+    return (
+        namespace(scores).sym_min(scores.shape[1], tokens.shape[0] + 1)
+        if may_train(scores, later=True)
+        else 0
+    )
+
+
+@unless_jit_traced(lambda scores, _: int(scores.shape[1]))
+@unless_traced(_slots_in_graph)
+def _slots(scores: Array, _tokens: Array) -> int:
     """How many classes' occupancy the loss must keep for each frame."""
-    # A trace or an export serves later calls too, which may train.
-    if is_jit_traced(scores):
-        return int(scores.shape[1])
-    if not wants_gradient(scores) and not is_export_traced(scores):
-        return 0
-    if is_traced(scores):  # lengths cannot be read, so allow for the longest possible
-        return namespace(scores).sym_min(scores.shape[1], labels.values.shape[0] + 1)
-    return min(scores.shape[1], shape_of("ctc_loss", "labels.offsets", labels).longest + 1)
+    return AS_NEEDED if may_train(scores) else 0

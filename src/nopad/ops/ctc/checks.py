@@ -7,9 +7,11 @@ import numpy as np
 from nopad.tensors.arrays import Array, HostArray
 from nopad.tensors.checks import as_floats, as_int, as_integers, check_shape, first_outside
 from nopad.tensors.offsets import sequence_of
-from nopad.tensors.ragged import Ragged, check_ragged
+from nopad.tensors.ragged import Ragged, check_ragged, count_sequences
+from nopad.tensors.shape import Shape
 
 _MANY_SCORES = 8
+AS_NEEDED = -1  # for the loss's `slots`
 _ROUNDED = 0.02  # how far a frame's sum may be from 1, in half precision or from a text file
 _BITS_BEYOND_HALF = 2**13 - 1  # of a float32
 
@@ -78,7 +80,7 @@ def as_tokens(op: str, name: str, tokens: Ragged) -> Array:
 
 def check_paired(op: str, **pair: Ragged) -> None:
     (first, one), (second, two) = pair.items()
-    count, other = one.offsets.shape[0] - 1, two.offsets.shape[0] - 1
+    count, other = count_sequences(one), count_sequences(two)
     if count != other:
         raise ValueError(
             f"{op}: {first} has {count} sequences, but {second} has {other}. "
@@ -103,3 +105,11 @@ def check_labels(op: str, labels: HostArray, offsets: HostArray, classes: int, b
             f"{describe(int(is_blank.argmax()))}, which is the blank. Remove any padding, "
             "or reserve another class with blank=."
         )
+
+
+def as_slots(slots: int, classes: int, labels: Shape) -> int:
+    """0 when no gradient is wanted, else at least the most classes that a sequence may use."""
+    needed = min(classes, labels.longest + 1)
+    if 0 < slots < needed:
+        raise ValueError(f"ctc_loss: slots must be 0 or at least {needed}, but is {slots}.")
+    return needed if slots == AS_NEEDED else slots

@@ -5,10 +5,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nopad.ops.ctc.checks import check_labels
+from nopad.ops.ctc.checks import check_labels, refuse_probabilities
 from nopad.ops.rows.scan import log_sum, scan, widened
-from nopad.tensors.arrays import each_sample, like
+from nopad.tensors.arrays import like
 from nopad.tensors.shape import Shape
+from nopad.torch_bridge.transfers import each_sample
 
 
 def loss(
@@ -23,6 +24,8 @@ def loss(
 ) -> Tensor:
     for sample in each_sample(labels):
         check_labels("ctc_loss", sample, label_shape.offsets, logits.shape[1], blank)
+    for sample in each_sample(logits):
+        refuse_probabilities("ctc_loss", sample, shape.offsets)
     # Odd states spell the labels, and the others blanks. Those past a sequence's end do no harm.
     places = np.full((shape.sequences, 2 * label_shape.longest + 1), label_shape.rows)
     places[label_shape.sequence_ids, 2 * label_shape.positions + 1] = np.arange(label_shape.rows)

@@ -10,7 +10,7 @@ from nopad.tensors.arrays import Array, astype, dtype_name, is_torch
 from nopad.tensors.checks import WORKING_DTYPES, as_floats, check_choice, in_dtype_of
 from nopad.tensors.sparse.csr import Csr
 from nopad.tensors.sparse.formats import is_sparse, pack, unpack
-from nopad.tensors.uncompiled import uncompiled
+from nopad.torch_bridge.forms import uncompiled
 
 _FORMATS = ("dense", "csr", "row_sparse")
 

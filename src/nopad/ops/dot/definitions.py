@@ -3,14 +3,20 @@
 Backward passes check a pattern again: it shares the caller's memory, and may have changed.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nopad.ops.dot.cpu import operators as cpu
-from nopad.ops.operator import Gradient, Operator
+from nopad.ops.operator import Gradient, Operator, back_ends
 from nopad.tensors.arrays import HostArray, to_host, to_torch
 from nopad.tensors.sparse.csr import Csr, checked_pattern
+
+if TYPE_CHECKING:
+    from nopad.ops.dot import portable
+    from nopad.ops.dot.gpu import operators as gpu
+else:
+    gpu, onnx, portable = back_ends(__package__)
 
 
 def multiply(csr: Csr, dense: Any, on_right: bool) -> Any:
@@ -62,8 +68,8 @@ _MULTIPLY = Operator(
     "dot(Tensor indptr, Tensor indices, Tensor values, Tensor dense, SymInt rows, bool by_column, "
     "bool on_right) -> Tensor",
     cpu=_multiply_on_host,
-    gpu="nopad.ops.dot.gpu.operators:multiply",
-    portable="nopad.ops.dot.portable:multiply",
+    gpu=gpu.multiply,
+    portable=portable.multiply,
     fake=_fake_multiply,
     gradient=Gradient(lambda inputs, output: inputs, _backward),
     lead="values",
@@ -71,7 +77,7 @@ _MULTIPLY = Operator(
 _SAMPLE = Operator(
     "dot_sample(Tensor indptr, Tensor indices, Tensor left, Tensor right) -> Tensor",
     cpu=_sample_on_host,
-    gpu="nopad.ops.dot.gpu.operators:sample",
+    gpu=gpu.sample,
     fake=lambda indptr, indices, left, right: left.new_empty(indices.shape),
     lead="left",
 )

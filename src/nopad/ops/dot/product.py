@@ -9,9 +9,10 @@ from nopad.ops.dot import definitions
 from nopad.ops.dot.cpu import operators as cpu
 from nopad.ops.dot.storage import Block, drop_empty_rows, keep_rows
 from nopad.ops.rows.api import pick
-from nopad.tensors.arrays import Array, HostArray, is_torch, is_traced
+from nopad.tensors.arrays import Array, HostArray, is_torch
 from nopad.tensors.sparse.csr import Csr, index_dtype
 from nopad.tensors.sparse.row_sparse import locate
+from nopad.torch_bridge.forms import on_contents
 
 
 def multiply(left: Block, right: Block, out_format: str) -> Block:
@@ -23,16 +24,15 @@ def multiply(left: Block, right: Block, out_format: str) -> Block:
     if isinstance(a, Csr):
         if out_format != "dense":
             rows, a = drop_empty_rows(a)
-        _check_fits(a.shape[0] * b.shape[1], b, shape, out_format)
+        _check_fits(b, a.shape[0] * b.shape[1], shape, out_format)
         return Block(definitions.multiply(a, b, on_right=False), shape, rows, columns)
     if isinstance(b, Csr):
         b = b.T
         if out_format != "dense":
             columns, b = drop_empty_rows(b)
-        _check_fits(a.shape[0] * b.shape[0], a, shape, out_format)
+        _check_fits(a, a.shape[0] * b.shape[0], shape, out_format)
         return Block(definitions.multiply(b, a, on_right=True), shape, rows, columns)
-    if not is_traced(a):
-        _check_fits(a.shape[0] * b.shape[1], a, shape, out_format)
+    _check_fits(a, a.shape[0] * b.shape[1], shape, out_format)
     return Block(a @ b, shape, rows, columns)
 
 
@@ -52,7 +52,8 @@ def _narrow(core: Array | Csr, kept: HostArray, axis: int) -> Array | Csr:
     return keep_rows(core.T, kept).T if axis else keep_rows(core, kept)
 
 
-def _check_fits(entries: int, model: Any, shape: tuple[int, int], out_format: str) -> None:
+@on_contents
+def _check_fits(model: Any, entries: int, shape: tuple[int, int], out_format: str) -> None:
     index_bytes = np.dtype(index_dtype(entries, shape)).itemsize if out_format == "csr" else 0
     if getattr(model, "is_cpu", True):  # a GPU refuses by itself
         memory.check_fits(entries * (model.itemsize + index_bytes))

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from nopad.gpu.routing import on_gpu
-from nopad.ops import registry
 from nopad.ops.dot.cpu import operators as cpu
 from nopad.ops.dot.definitions import multiply
 from nopad.ops.rows.api import by_row, pick, take_rows
 from nopad.tensors.arrays import HostArray, to_host, to_torch
 from nopad.tensors.sparse.csr import Csr, checked_csr
 from nopad.tensors.sparse.tensors import values_at
+from nopad.torch_bridge import eager
 
 
 def multiply_sparse(left: Csr, right: Csr) -> Csr:
@@ -62,7 +62,7 @@ class _SparseProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Any) -> tuple[Tensor | None, ...]:
-        registry.refuse_second_derivative("dot", "for two sparse operands. Make one dense.")
+        eager.refuse_second_derivative("dot", "for two sparse operands. Make one dense.")
         held = map(_holding, ctx.patterns, (*ctx.saved_tensors, upstream))
         left, right, out = (checked_csr("dot", "a sparse operand", csr) for csr in held)
         d_left = d_right = None

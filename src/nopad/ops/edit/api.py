@@ -4,7 +4,7 @@ from nopad.ops.ctc.checks import as_tokens, check_paired
 from nopad.ops.edit.cpu import distance
 from nopad.tensors.arrays import ArrayT, common_kind, like, to_host
 from nopad.tensors.ragged import Ragged, shape_of
-from nopad.tensors.uncompiled import uncompiled
+from nopad.torch_bridge.forms import uncompiled
 
 
 @uncompiled

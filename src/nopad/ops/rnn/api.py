@@ -1,22 +1,16 @@
 """The recurrent operator as a function of its weights. The modules and `compat` call this."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from nopad.gpu.routing import on_gpu
 from nopad.ops.rnn.definitions import LAYER
 from nopad.ops.rnn.options import Options, parse_options
 from nopad.ops.rnn.shapes import Network, describe, layers_of, split_state
-from nopad.tensors.arrays import (
-    Array,
-    is_jit_traced,
-    is_torch,
-    is_traced,
-    namespace,
-    wants_gradient,
-)
+from nopad.tensors.arrays import Array, is_torch, namespace
 from nopad.tensors.checks import as_floats, check_shape, in_dtype_of
-from nopad.tensors.ragged import Ragged, check_ragged, shape_of
+from nopad.tensors.ragged import Ragged, check_ragged, count_sequences, shape_of
+from nopad.torch_bridge.forms import may_train, unless_jit_traced, unless_traced, unless_transformed
 
 
 def recur(
@@ -57,7 +51,7 @@ def run(
     values, h, c, *floats = as_floats(op, x=x.values, h=h, c=c, **weights)
     weights = dict(zip(weights, floats, strict=True))
     network = describe(op, options, weights)
-    check_call(op, network, values, x.offsets.shape[0] - 1, h, c)
+    check_call(op, network, values, count_sequences(x), h, c)
 
     results = run_layers(network, values, x, h, c, weights, dropout, with_cells)
     y, cells, h, c = [in_dtype_of(result, x.values) for result in results]
@@ -76,22 +70,24 @@ def run_layers(
     with_cells: bool,
 ) -> tuple[Array, ...]:
     """Return y, the cell states, and the final h and c, of `values` cut as `batch` is."""
-    run_layer, layers, finals = _run_layer, layers_of(network), []
-    if on_gpu(values) and not with_cells and not is_jit_traced(values):
-        from nopad.ops.rnn.gpu import cudnn
-        from nopad.tensors.torch_internals import is_transforming
+    if on_gpu(values) and not with_cells:
+        return _run_on_gpu(values, network, batch, h, c, weights, dropout)
+    return _run_in_turn(values, network, batch, h, c, weights, dropout, with_cells)
 
-        covers = cudnn.covers(network) and not is_transforming()
-        if covers and is_traced(values):
-            from nopad.ops.rnn.gpu import traced
 
-            run_layer = traced.run_layer
-        elif covers and cudnn.takes(shape := shape_of("rnn", "x.offsets", batch)):
-            ordered = [weights[name] for _, names in layers for name in names]
-            y, h, c = cudnn.run_in_autocast_dtype(network, values, shape, h, c, ordered, dropout)
-            return y, y.new_empty(len(y), 0), h, c
-
-    for number, (layer, names) in enumerate(layers):
+def _run_in_turn(
+    values: Any,
+    network: Network,
+    batch: Ragged,
+    h: Any,
+    c: Any,
+    weights: Mapping[str, Any],
+    dropout: float,
+    with_cells: bool = False,
+    run_layer: Callable[..., tuple[Any, ...]] | None = None,
+) -> tuple[Array, ...]:
+    run_layer, finals = run_layer or _run_layer, []
+    for number, (layer, names) in enumerate(layers_of(network)):
         if number and dropout and is_torch(values):
             values = namespace(values).nn.functional.dropout(values, dropout)
         state = [h, c]
@@ -107,10 +103,38 @@ def run_layers(
     return values, cells, *final
 
 
+def _run_on_gpu_in_graph(values: Any, network: Network, *rest: Any) -> tuple[Array, ...]:
+    from nopad.ops.rnn.gpu import cudnn, traced
+
+    run_layer = traced.run_layer if cudnn.covers(network) else None
+    return _run_in_turn(values, network, *rest, run_layer=run_layer)  # type: ignore[misc]
+
+
+@unless_jit_traced(_run_in_turn)
+@unless_transformed(_run_in_turn)
+@unless_traced(_run_on_gpu_in_graph)
+def _run_on_gpu(
+    values: Any,
+    network: Network,
+    batch: Ragged,
+    h: Any,
+    c: Any,
+    weights: Mapping[str, Any],
+    dropout: float,
+) -> tuple[Array, ...]:
+    from nopad.ops.rnn.gpu import cudnn
+
+    if not cudnn.covers(network) or not cudnn.takes(shape := shape_of("rnn", "x.offsets", batch)):
+        return _run_in_turn(values, network, batch, h, c, weights, dropout)
+    ordered = [weights[name] for _, names in layers_of(network) for name in names]
+    y, h, c = cudnn.run_in_autocast_dtype(network, values, shape, h, c, ordered, dropout)
+    return y, y.new_empty(len(y), 0), h, c
+
+
 def _run_layer(
     x: Any, batch: Ragged, state: list[Any], weights: list[Any], with_cells: bool, layer: Network
 ) -> tuple[Any, ...]:
-    taped = wants_gradient(x, *state, *weights) or is_jit_traced(x)  # a trace may train later
+    taped = may_train(x, *state, *weights)
     return LAYER(x, batch, *state, weights, with_cells, taped, layer)[:4]
 
 

@@ -1,14 +1,20 @@
 """One recurrent layer as an operator. A state of None is zeros, and so is a gradient of None."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nopad.gpu.routing import on_gpu
-from nopad.ops.operator import Cuts, Gradient, Operator, Record
+from nopad.ops.operator import Cuts, Gradient, Operator, Record, back_ends
 from nopad.ops.rnn.cpu import layer as cpu
 from nopad.ops.rnn.cpu.layout import layout_of, tape_width
 from nopad.ops.rnn.gpu import layout as gpu_layout
 from nopad.ops.rnn.shapes import Network, from_plain, state_shapes, to_plain
 from nopad.tensors.arrays import dtype_name
+
+if TYPE_CHECKING:
+    from nopad.ops.rnn import onnx, portable
+    from nopad.ops.rnn.gpu import operators as gpu
+else:
+    gpu, onnx, portable = back_ends(__package__)
 
 _OFFSETS = {"offsets": Cuts("x", "rnn", "x.offsets")}
 _LAYER, _RECORD = "SymInt[] layer, float[] clips", Record(2, to_plain, from_plain)
@@ -59,20 +65,20 @@ LAYER = Operator(
     "rnn_layer(Tensor x, Tensor offsets, Tensor? h, Tensor? c, Tensor[] weights, bool with_cells, "
     f"bool taped, {_LAYER}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     cpu=cpu.forward,
-    gpu="nopad.ops.rnn.gpu.steps:forward",
-    portable="nopad.ops.rnn.portable:forward",
+    gpu=gpu.forward,
+    portable=portable.forward,
     fake=_fake_forward,
     gradient=Gradient(_save, _differentiate, results=4),
     offsets=_OFFSETS,
     record=_RECORD,
-    onnx="nopad.ops.rnn.onnx:forward",
+    onnx=onnx.forward,
 )
 _LAYER_BACKWARD = Operator(
     "rnn_layer_backward(Tensor? d_y, Tensor? d_cells, Tensor? d_h, Tensor? d_c, Tensor x, "
     "Tensor offsets, Tensor tape, Tensor[] weights, bool needs_x, bool needs_weights, "
     f"{_LAYER}) -> Tensor[]",
     cpu=cpu.backward,
-    gpu="nopad.ops.rnn.gpu.steps:backward",
+    gpu=gpu.backward,
     fake=_fake_backward,
     offsets=_OFFSETS,
     record=_RECORD,

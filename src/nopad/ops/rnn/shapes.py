@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nopad.ops.rnn.options import ACTIVATIONS, CELLS, Options
-from nopad.tensors.arrays import Array, is_jit_traced
-from nopad.tensors.uncompiled import remembered
+from nopad.tensors.arrays import Array
+from nopad.torch_bridge.forms import fixed, remembered, unless_jit_traced
 
 _SUFFIXES = ("", "_reverse")
 _ACTIVATIONS = tuple(name for name in Options._fields if name.endswith("_activation"))
@@ -87,9 +87,12 @@ def layers_of(network: Network) -> list[tuple[Network, list[str]]]:
 def describe(op: str, options: Options, weights: Mapping[str, Array]) -> Network:
     """Read the sizes off the weights, and check that every one of them fits."""
     shapes = [(name, weight.shape) for name, weight in weights.items() if weight is not None]
-    if shapes and is_jit_traced(weights[shapes[0][0]]):
-        shapes = [(name, tuple(map(int, shape))) for name, shape in shapes]
-    return _describe(op, options, tuple(shapes))
+    return _describe(op, options, _as_numbers(shapes))
+
+
+@unless_jit_traced(lambda shapes: tuple((name, fixed(shape)) for name, shape in shapes))
+def _as_numbers(shapes: list[tuple[str, Any]]) -> tuple[tuple[str, Any], ...]:
+    return tuple(shapes)
 
 
 @remembered

@@ -9,15 +9,8 @@ from nopad.ops.rows.cpu.gather import gather_along
 from nopad.ops.rows.cpu.indices import group
 from nopad.ops.rows.definitions import TAKE
 from nopad.tensors import offsets
-from nopad.tensors.arrays import (
-    HostArray,
-    is_traced,
-    to_host,
-    to_torch,
-    wants_gradient,
-)
-from nopad.tensors.sparse.csr import Csr, entry_lines
-from nopad.tensors.uncompiled import uncompiled
+from nopad.tensors.arrays import HostArray, to_host, to_torch
+from nopad.tensors.sparse.csr import Csr
 
 
 def look_up(
@@ -33,15 +26,8 @@ def look_up(
 
     Row `frozen_row` gets no gradient, and `average` divides each row's by its repeats.
     """
-    # A compiled graph cannot return a sparse gradient.
-    run = _uncompiled_take if sparse_grad and is_traced(a) and wants_gradient(a) else TAKE
     indices = indices if isinstance(a, np.ndarray) else to_torch(indices)
-    return run(a, indices, axis, mode, sparse_grad, frozen_row, average)
-
-
-@uncompiled
-def _uncompiled_take(*args: Any) -> Any:
-    return TAKE(*args)
+    return TAKE(a, indices, axis, mode, sparse_grad, frozen_row, average)
 
 
 def pick(values: Any, positions: HostArray, axis: int = 0) -> Any:
@@ -56,7 +42,9 @@ def by_row(csr: Csr) -> Csr:
     if not csr.by_column:
         return csr
     indptr, order = group(csr.indices, csr.shape[0])
-    return Csr(indptr, pick(entry_lines(csr.indptr), order), pick(csr.values, order), csr.shape)
+    return Csr(
+        indptr, pick(offsets.sequence_ids(csr.indptr), order), pick(csr.values, order), csr.shape
+    )
 
 
 def take_rows(csr: Csr, rows: HostArray) -> Csr:

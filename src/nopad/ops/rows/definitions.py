@@ -1,11 +1,17 @@
 """The look-up behind `take` and `nn.Embedding`, and its dense and row-sparse gradients."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nopad.ops.operator import Gradient, Operator
+from nopad.ops.operator import Gradient, Operator, back_ends
 from nopad.ops.rows.cpu import operators as cpu
 from nopad.ops.rows.cpu.indices import resolve
 from nopad.tensors.arrays import empty, namespace, unknown_size
+
+if TYPE_CHECKING:
+    from nopad.ops.rows import onnx, portable
+    from nopad.ops.rows.gpu import operators as gpu
+else:
+    gpu, onnx, portable = back_ends(__package__)
 
 _OPTIONS = "int? frozen_row, bool average"
 
@@ -34,8 +40,8 @@ def _differentiate(saved: Any, _: Any, upstream: Any) -> list[Any]:
 TAKE = Operator(
     f"take(Tensor a, Tensor indices, int axis, str mode, bool sparse_grad, {_OPTIONS}) -> Tensor",
     cpu=cpu.take,
-    gpu="nopad.ops.rows.gpu.operators:take",
-    portable="nopad.ops.rows.portable:take",
+    gpu=gpu.take,
+    portable=portable.take,
     fake=lambda a, indices, axis, *_: a.new_empty(
         (*a.shape[:axis], *indices.shape, *a.shape[axis + 1 :])
     ),
@@ -43,27 +49,28 @@ TAKE = Operator(
         lambda inputs, output: ([], inputs[0].shape, *inputs[1:]),
         _differentiate,
         is_linear=lambda inputs: True,
+        is_sparse=lambda inputs: inputs[4],
     ),
     copies=True,
-    onnx="nopad.ops.rows.onnx:take",
+    onnx=onnx.take,
 )
 _DENSE_GRADIENT = Operator(
     "take_dense_gradient(Tensor upstream, Tensor indices, SymInt[] shape, int axis, str mode, "
     f"{_OPTIONS}) -> Tensor",
     cpu=cpu.dense_gradient,
-    gpu="nopad.ops.rows.gpu.operators:dense_gradient",
+    gpu=gpu.dense_gradient,
     fake=lambda upstream, indices, shape, *_: upstream.new_empty(shape),
 )
 _SPARSE_GRADIENT = Operator(
     f"take_sparse_gradient(Tensor upstream, Tensor indices, SymInt[] shape, str mode, {_OPTIONS})"
     " -> (Tensor, Tensor)",
     cpu=cpu.sparse_gradient,
-    gpu="nopad.ops.rows.gpu.operators:sparse_gradient",
+    gpu=gpu.sparse_gradient,
     fake=_fake_sparse_gradient,
 )
 POSITIONS = Operator(
     "take_positions(Tensor indices, SymInt size, str mode) -> Tensor",
     cpu=lambda indices, size, mode: resolve(indices, size, mode).copy(),
-    gpu="nopad.ops.rows.gpu.operators:checked_positions",
+    gpu=gpu.checked_positions,
     fake=lambda indices, *_: indices.new_empty(indices.numel()),
 )

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from nopad.ops.rows.cpu.indices import resolve
-from nopad.tensors.arrays import each_sample
+from nopad.torch_bridge.transfers import each_sample
 
 
 def take(

@@ -7,31 +7,31 @@ from typing import Any
 
 import numpy as np
 
+from nopad.ops.prepared import prepared
 from nopad.ops.sequence import definitions
 from nopad.ops.sequence.cpu.pool import MODES
-from nopad.ops.sequence.items import Batch, as_batch, as_level, gather, join, plan, split_rows
+from nopad.ops.sequence.items import (
+    Batch,
+    as_batch,
+    as_level,
+    for_planning,
+    gather,
+    join,
+    plan,
+    split_rows,
+)
 from nopad.ops.sequence.steps import RankTable, check_table
 from nopad.tensors import offsets as plans
-from nopad.tensors.arrays import (
-    Array,
-    ArrayLike,
-    ArrayT,
-    dtype_name,
-    is_traced,
-    namespace,
-    to_host,
-    to_torch,
-)
+from nopad.tensors.arrays import Array, ArrayLike, ArrayT, dtype_name, namespace, to_host
 from nopad.tensors.checks import (
     as_array,
     as_floats,
     check_choice,
     check_shape,
-    in_dtype_of,
     on_one_device,
 )
-from nopad.tensors.ragged import Ragged, check_ragged, trusted
-from nopad.tensors.uncompiled import uncompiled
+from nopad.tensors.ragged import Ragged, check_ragged, trusted, without_innermost
+from nopad.torch_bridge.forms import uncompiled
 
 
 def sequence_pool(x: Ragged[ArrayT], mode: str, *, pad_value: float = 0) -> ArrayT | Any:
@@ -51,14 +51,17 @@ def sequence_pool(x: Ragged[ArrayT], mode: str, *, pad_value: float = 0) -> Arra
         >>> sequence_pool(Ragged.from_list([[1.0, 3.0], [], [5.0]]), "mean")
         array([2., 0., 5.])
     """
+    return without_innermost(x, _pool(x, mode, pad_value))
+
+
+@prepared(definitions.POOL)
+def _pool(x: Ragged, mode: str, pad_value: float) -> tuple[object, ...]:
     op = "sequence_pool"
     check_ragged(op, "x", x)
     check_choice(op, "mode", mode, MODES)
     if not isinstance(pad_value, (int, float, numbers.Real)):
         raise TypeError(f"{op}: pad_value must be one number, but is {pad_value!r}.")
-    (values,) = as_floats(op, x=x.values)
-    pooled = in_dtype_of(definitions.POOL(values, x, mode, float(pad_value)), x.values)
-    return trusted(pooled, x.lod[:-1]) if len(x.lod) > 1 else pooled
+    return *as_floats(op, x=x.values), x, mode, float(pad_value)
 
 
 def sequence_softmax(x: Ragged[ArrayT]) -> Ragged[ArrayT]:
@@ -71,10 +74,14 @@ def sequence_softmax(x: Ragged[ArrayT]) -> Ragged[ArrayT]:
         >>> sequence_softmax(Ragged.from_list([[7.0, 7.0], [-3.0]])).values
         array([0.5, 0.5, 1. ])
     """
-    op = "sequence_softmax"
-    check_ragged(op, "x", x)
-    (values,) = as_floats(op, x=x.values)
-    return x.with_values(in_dtype_of(definitions.SOFTMAX(values, x), x.values))
+    weights = _softmax(x)
+    return x.with_values(weights)
+
+
+@prepared(definitions.SOFTMAX)
+def _softmax(x: Ragged) -> tuple[object, ...]:
+    check_ragged("sequence_softmax", "x", x)
+    return *as_floats("sequence_softmax", x=x.values), x
 
 
 def broadcast_tensors(*arrays: ArrayLike) -> tuple[Array, ...]:
@@ -325,4 +332,4 @@ def _as_mask(op: str, mask: Any, values: Array, size: int | str) -> Any:
             f"{op}: mask must hold booleans, but has dtype {dtype_name(mask)}. Pass mask != 0."
         )
     check_shape(op, "mask", mask, size)
-    return (to_torch(mask).cpu() if is_traced(values) else to_host(mask)) != 0
+    return for_planning(values, mask) != 0

@@ -1,10 +1,16 @@
 """The sequence family's operators, and its index plans, which traced code calls as operators."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nopad.ops.operator import Cuts, Gradient, Operator
+from nopad.ops.operator import Cuts, Gradient, Operator, back_ends
 from nopad.ops.sequence.cpu import plans, pool, softmax
 from nopad.tensors.arrays import empty, unknown_size
+
+if TYPE_CHECKING:
+    from nopad.ops.sequence import onnx, portable
+    from nopad.ops.sequence.gpu import operators as gpu
+else:
+    gpu, onnx, portable = back_ends(__package__)
 
 
 def _offsets(op: str, rows: str) -> dict[str, Cuts]:
@@ -26,46 +32,46 @@ def _differentiate_pool(saved: Any, _: Any, grad: Any) -> list[Any]:
 POOL = Operator(
     "sequence_pool(Tensor x, Tensor offsets, str mode, float pad_value) -> Tensor",
     cpu=pool.forward,
-    gpu="nopad.ops.sequence.gpu.operators:pool",
-    portable="nopad.ops.sequence.portable:pool",
+    gpu=gpu.pool,
+    portable=portable.pool,
     fake=lambda x, offsets, mode, pad_value: x.new_empty((offsets.shape[0] - 1, *x.shape[1:])),
     gradient=Gradient(
         _save_pool, _differentiate_pool, is_linear=lambda inputs: inputs[2] not in pool.EXTREMES
     ),
     offsets=_offsets("sequence_pool", "x"),
-    onnx="nopad.ops.sequence.onnx:pool",
+    onnx=onnx.pool,
 )
 _POOL_SUM_BACKWARD = Operator(
     "sequence_pool_sum_backward(Tensor grad, Tensor offsets, str mode, SymInt rows) -> Tensor",
     cpu=pool.sum_backward,
-    gpu="nopad.ops.sequence.gpu.operators:pool_sum_backward",
+    gpu=gpu.pool_sum_backward,
     fake=lambda grad, offsets, mode, rows: grad.new_empty((rows, *grad.shape[1:])),
     offsets=_offsets("sequence_pool", "rows"),
 )
 _POOL_EXTREME_BACKWARD = Operator(
     "sequence_pool_extreme_backward(Tensor grad, Tensor offsets, Tensor x, Tensor out) -> Tensor",
     cpu=pool.extreme_backward,
-    gpu="nopad.ops.sequence.gpu.operators:pool_extreme_backward",
+    gpu=gpu.pool_extreme_backward,
     fake=lambda grad, offsets, x, out: x.new_empty(x.shape),
     offsets=_offsets("sequence_pool", "x"),
 )
 SOFTMAX = Operator(
     "sequence_softmax(Tensor x, Tensor offsets) -> Tensor",
     cpu=softmax.forward,
-    gpu="nopad.ops.sequence.gpu.operators:softmax",
-    portable="nopad.ops.sequence.portable:softmax",
+    gpu=gpu.softmax,
+    portable=portable.softmax,
     fake=lambda x, offsets: x.new_empty(x.shape),
     gradient=Gradient(
         lambda inputs, output: (inputs[1], output),
         lambda saved, needs, grad: [_SOFTMAX_BACKWARD(grad, *saved)],
     ),
     offsets=_offsets("sequence_softmax", "x"),
-    onnx="nopad.ops.sequence.onnx:softmax",
+    onnx=onnx.softmax,
 )
 _SOFTMAX_BACKWARD: Operator = Operator(
     "sequence_softmax_backward(Tensor grad, Tensor offsets, Tensor y) -> Tensor",
     cpu=softmax.backward,
-    gpu="nopad.ops.sequence.gpu.operators:softmax_backward",
+    gpu=gpu.softmax_backward,
     fake=lambda grad, offsets, y: y.new_empty(y.shape),
     offsets=_offsets("sequence_softmax", "y"),
 )
@@ -80,14 +86,14 @@ REVERSED_ROWS = Operator(
     cpu=plans.reversed_rows,
     fake=lambda offsets, rows: offsets.new_empty(rows),
     offsets=_offsets("sequence_reverse", "rows"),
-    onnx="nopad.ops.sequence.onnx:reversed_rows",
+    onnx=onnx.reversed_rows,
 )
 REPEATED_ITEMS = Operator(
     "repeated_items(Tensor offsets, SymInt total) -> Tensor",
     cpu=plans.repeated_items,
     fake=lambda offsets, total: offsets.new_empty(total),
     offsets={"offsets": Cuts("total", "sequence_expand", "the offsets of y")},
-    onnx="nopad.ops.sequence.onnx:repeated_items",
+    onnx=onnx.repeated_items,
 )
 MERGED_ITEMS = Operator(
     "merged_items(Tensor mask, SymInt true_count, SymInt false_count) -> Tensor",

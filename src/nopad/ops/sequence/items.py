@@ -12,17 +12,10 @@ import numpy as np
 from nopad.ops.operator import Operator
 from nopad.ops.rows.api import look_up
 from nopad.ops.sequence.definitions import PERMUTED_ROWS, SELECTED_ROWS
-from nopad.tensors.arrays import (
-    Array,
-    concatenate,
-    is_torch,
-    is_traced,
-    namespace,
-    to_host,
-    to_torch,
-)
+from nopad.tensors.arrays import Array, concatenate, is_torch, namespace, to_host, to_torch
 from nopad.tensors.checks import as_array, as_int, check_shape, on_one_device
 from nopad.tensors.ragged import Ragged, trusted
+from nopad.torch_bridge.forms import unless_traced
 
 
 class Batch(NamedTuple):
@@ -65,14 +58,18 @@ def as_level(op: str, level: Any, name: str, depth: int) -> int:
 
 def plan(operator: Operator, model: Array, *args: Any) -> Any:
     """Work out an index plan: on tensors if `model` is being traced, else on NumPy arrays."""
-    convert = to_torch if is_traced(model) else to_host
-    return operator(*[_converted(arg, convert) for arg in args])
+    return operator(*[_converted(arg, model) for arg in args])
 
 
-def _converted(arg: Any, convert: Any) -> Any:
+@unless_traced(lambda _, array: to_torch(array).cpu())
+def for_planning(_model: Array, array: Array) -> Any:
+    return to_host(array)
+
+
+def _converted(arg: Any, model: Array) -> Any:
     if isinstance(arg, list | tuple):
-        return [convert(array) for array in arg]
-    return convert(arg) if is_torch(arg) or isinstance(arg, np.ndarray) else arg
+        return [for_planning(model, array) for array in arg]
+    return for_planning(model, arg) if is_torch(arg) or isinstance(arg, np.ndarray) else arg
 
 
 def gather(op: str, batch: Batch, items: Array, *, permutes: bool = False) -> Batch:

@@ -13,7 +13,7 @@ from nopad.tensors.arrays import Array, HostArray
 from nopad.tensors.checks import as_int
 from nopad.tensors.ragged import Ragged
 from nopad.tensors.shape import Shape
-from nopad.tensors.uncompiled import uncompiled
+from nopad.torch_bridge.forms import uncompiled
 
 
 class RankTable:

@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from nopad.ops.rows.api import look_up, take_rows
+from nopad.ops.prepared import prepared
+from nopad.ops.rows.api import take_rows
 from nopad.ops.rows.cpu.indices import resolve
+from nopad.ops.rows.definitions import TAKE
 from nopad.tensors.arrays import ArrayLike, is_torch, to_host
 from nopad.tensors.checks import (
     as_array,
@@ -16,7 +18,7 @@ from nopad.tensors.checks import (
 from nopad.tensors.ragged import Ragged
 from nopad.tensors.sparse.csr import Csr
 from nopad.tensors.sparse.formats import is_sparse, pack, unpack
-from nopad.tensors.uncompiled import uncompiled
+from nopad.torch_bridge.forms import uncompiled
 
 _MODES = ("raise", "clip", "wrap")
 
@@ -52,23 +54,30 @@ def take(
         >>> take([[1, 2], [3, 4], [5, 6]], [-1, 0]).tolist()
         [[5, 6], [1, 2]]
     """
-    check_choice("take", "mode", mode, _MODES)
     if is_sparse(a):
         return _take_sparse_rows(a, indices, axis, mode)
+    rows = _take(a, indices, axis, mode, sparse_grad)
+    return indices.with_values(rows) if isinstance(indices, Ragged) else rows
+
+
+@prepared(TAKE)
+def _take(a: Any, indices: Any, axis: int, mode: str, sparse_grad: bool) -> tuple[Any, ...]:
+    check_choice("take", "mode", mode, _MODES)
     a = as_array("take", "a", a)
     axis = _as_axis(axis, a.ndim)
     if axis and (sparse_grad or isinstance(indices, Ragged)):
         needs = "sparse_grad=True" if sparse_grad else "a Ragged of indices"
         raise ValueError(f"take: {needs} needs axis 0, but axis is {axis}. Move that axis first.")
-    if isinstance(indices, Ragged):
-        return indices.with_values(take(a, indices.values, mode=mode, sparse_grad=sparse_grad))
-    indices = as_integers("take", "indices", indices)
-    a, indices = on_one_device("take", a=a, indices=indices).values()
-    return look_up(a, indices, axis, mode, bool(sparse_grad))
+    indices = indices.values if isinstance(indices, Ragged) else indices
+    a, indices = on_one_device(
+        "take", a=a, indices=as_integers("take", "indices", indices)
+    ).values()
+    return a, indices, axis, mode, bool(sparse_grad), None, False
 
 
 @uncompiled
 def _take_sparse_rows(a: Any, indices: Any, axis: Any, mode: str) -> Any:
+    check_choice("take", "mode", mode, _MODES)
     matrix = unpack("take", "a", a)
     if not isinstance(matrix, Csr):
         raise TypeError("take: a must be dense or CSR, but is row-sparse. Use nopad.to_format.")

@@ -6,17 +6,10 @@ from typing import Any
 import numpy as np
 
 from nopad.tensors.array.operands import check_same_offsets, is_dense, require
-from nopad.tensors.arrays import (
-    NO_SUCH_ROW,
-    as_size,
-    astype,
-    dtype_name,
-    is_exporting,
-    is_torch,
-    like,
-    namespace,
-)
+from nopad.tensors.arrays import astype, dtype_name, is_torch, like, namespace
 from nopad.tensors.checks import as_int
+from nopad.torch_bridge.forms import NO_SUCH_ROW, as_size
+from nopad.torch_bridge.modes import is_exporting
 
 _OP = "Ragged"
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from nopad.tensors.arrays import is_torch, is_traced, like
+from nopad.tensors.arrays import is_torch, like
+from nopad.torch_bridge.modes import is_traced
 
 
 def is_ragged(value: Any) -> bool:
@@ -19,9 +20,9 @@ def is_dense(value: Any) -> bool:
 def require(holds: Any, error: type[Exception], message: str) -> None:
     """Raise unless a boolean array is all true. A compiled graph raises `RuntimeError`."""
     if is_traced(holds):
-        import nopad.tensors.torch_internals as torch_internals
+        import nopad.torch_bridge.internals as internals
 
-        torch_internals.assert_in_graph(holds.all(), message)
+        internals.assert_in_graph(holds.all(), message)
     elif not holds.all():
         raise error(message)
 

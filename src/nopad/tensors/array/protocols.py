@@ -130,9 +130,9 @@ class ArrayProtocols:
     ) -> Any:
         name = f"{function.__name__}".removeprefix("special_")  # Dynamo traces only this spelling
         if "matmul" in name and sys.modules["torch"].compiler.is_dynamo_compiling():
-            import nopad.tensors.torch_internals as torch_internals
+            import nopad.torch_bridge.internals as internals
 
-            torch_internals.keep_order_of_matmul()
+            internals.keep_order_of_matmul()
         if name == "__rmatmul__":
             name, function, args = "matmul", operator.matmul, args[::-1]
         return apply(name[2:-2] if name.startswith("__") else name, function, args, kwargs or {})

@@ -9,7 +9,8 @@ import numpy as np
 
 from nopad.tensors.array import operands
 from nopad.tensors.array.operands import is_dense, is_ragged
-from nopad.tensors.arrays import astype, dtype_name, is_torch, is_traced, like, namespace
+from nopad.tensors.arrays import astype, dtype_name, is_torch, like, namespace
+from nopad.torch_bridge.modes import is_traced
 
 _AXIS = "dim", "axis", "dims"
 _POOLS = {"sum": "sum", "mean": "mean", "max": "max", "amax": "max", "min": "min", "amin": "min"}
@@ -241,9 +242,9 @@ def class_loss(call: Call) -> Any:
     if scores.values.ndim != 2:
         raise call.refusal(f"each row must be a vector of classes, but the shape is {scores.shape}")
     if is_traced(scores.values):
-        import nopad.tensors.torch_internals as torch_internals
+        import nopad.torch_bridge.internals as internals
 
-        torch_internals.assume_equal(scores.values.shape[0], target.values.shape[0])
+        internals.assume_equal(scores.values.shape[0], target.values.shape[0])
     result = call.run()
     return scores.with_values(result) if result.ndim else result
 

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from nopad.tensors import offsets as plans
-from nopad.tensors.arrays import Array, is_torch, is_traced, like, to_host, to_torch
+from nopad.tensors.arrays import Array, HostArray, is_torch, like, to_host, to_torch
 from nopad.tensors.checks import first_outside
 from nopad.tensors.convert.lists import join
+from nopad.torch_bridge.forms import unless_traced
 
 
 def from_nested(nested: Any) -> tuple[Array, list[Array]]:
@@ -19,7 +20,7 @@ def from_nested(nested: Any) -> tuple[Array, list[Array]]:
         )
     import torch
 
-    from nopad.tensors.torch_internals import ragged_axis
+    from nopad.torch_bridge.internals import ragged_axis
 
     if nested.layout != torch.jagged:
         parts = nested.unbind()
@@ -32,34 +33,48 @@ def from_nested(nested: Any) -> tuple[Array, list[Array]]:
     # Torch takes two nested tensors to have one shape only if they share the offsets object, so
     # it is kept: `nested + result.to_nested()` then works.
     values, offsets = nested.values(), nested.offsets().to("cpu", torch.int64)
-    if nested.lengths() is None and is_traced(values):
-        return values, [offsets]
+    if nested.lengths() is None:
+        return _trimmed(values, offsets)
+    return _without_gaps(values, to_host(offsets), to_host(nested.lengths()))
+
+
+@unless_traced(lambda values, offsets: (values, [offsets]))
+def _trimmed(values: Array, offsets: Array) -> tuple[Array, list[Array]]:
     bounds = to_host(offsets)
-    lengths = plans.to_lengths(bounds) if nested.lengths() is None else to_host(nested.lengths())
-    starts = bounds[: len(lengths)]
+    _check_extents(values, bounds[:-1], plans.to_lengths(bounds))
+    if bounds[0] != 0 or bounds[-1] != len(values):
+        return values[bounds[0] : bounds[-1]], [bounds - bounds[0]]
+    return values, [offsets]
+
+
+def _without_gaps(
+    values: Array, bounds: HostArray, lengths: HostArray
+) -> tuple[Array, list[Array]]:
+    _check_extents(values, starts := bounds[: len(lengths)], lengths)
+    closed = plans.from_lengths(lengths)
+    return values[like(plans.ranges(starts, closed), values)], [closed]
+
+
+def _check_extents(values: Array, starts: HostArray, lengths: HostArray) -> None:
+    op = "Ragged.from_nested"
     for extent in (starts, lengths, starts + lengths):
         if (bad := first_outside(extent, 0, len(values) + 1)) is not None:
             raise ValueError(
                 f"{op}: sequence {bad} starts at row {starts[bad]} and has length {lengths[bad]}, "
                 f"but there are {len(values)} rows."
             )
-    if nested.lengths() is not None:  # there may be gaps between the sequences
-        closed = plans.from_lengths(lengths)
-        return values[like(plans.ranges(starts, closed), values)], [closed]
-    if bounds[0] != 0 or bounds[-1] != len(values):
-        return values[bounds[0] : bounds[-1]], [bounds - bounds[0]]
-    return values, [offsets]
 
 
 def to_nested(values: Array, bounds: Array) -> Any:
     import torch
 
     values = to_torch(values)
-    offsets = like(bounds, values)
-    if is_traced(values) or len(bounds) == 1:
-        return torch.nested.nested_tensor_from_jagged(values, offsets)
-    # Without the longest length, torch pads every sequence to the total number of rows.
-    lengths = plans.to_lengths(to_host(bounds))
-    return torch.nested.nested_tensor_from_jagged(
-        values, offsets, min_seqlen=int(lengths.min()), max_seqlen=int(lengths.max())
-    )
+    extremes = _extreme_lengths(values, bounds)
+    return torch.nested.nested_tensor_from_jagged(values, like(bounds, values), **extremes)
+
+
+@unless_traced(lambda *_: {})
+def _extreme_lengths(_values: Array, bounds: Array) -> dict[str, Any]:
+    """Without the longest length, torch pads every sequence to the total number of rows."""
+    lengths = plans.to_lengths(to_host(bounds)).tolist()
+    return {"min_seqlen": min(lengths), "max_seqlen": max(lengths)} if lengths else {}

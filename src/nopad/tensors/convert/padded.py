@@ -5,21 +5,10 @@ from typing import Any
 import numpy as np
 
 from nopad.tensors import offsets as plans
-from nopad.tensors.arrays import (
-    NO_SUCH_ROW,
-    Array,
-    as_size,
-    check_room,
-    dtype_name,
-    full,
-    is_exporting,
-    is_traced,
-    like,
-    namespace,
-    to_host,
-)
+from nopad.tensors.arrays import Array, check_room, dtype_name, full, like, namespace, to_host
 from nopad.tensors.checks import as_array, as_int, as_integers, check_shape, first_outside
 from nopad.tensors.shape import Shape
+from nopad.torch_bridge.forms import NO_SUCH_ROW, as_size, unless_exported
 
 
 def unpad(padded: Any, lengths: Any) -> tuple[Array, Array]:
@@ -29,8 +18,22 @@ def unpad(padded: Any, lengths: Any) -> tuple[Array, Array]:
     check_shape(op, "padded", padded, "batch", "steps", *padded.shape[2:])
     lengths = as_integers(op, "lengths", lengths)
     check_shape(op, "lengths", lengths, padded.shape[0])
-    if is_exporting() and is_traced(padded):
-        return _unpad_in_graph(padded, like(lengths, padded))
+    return _unpad(padded, lengths)
+
+
+def _unpad_in_graph(padded: Any, lengths: Any) -> tuple[Array, Array]:
+    """For an export to ONNX. A length that does not fit makes the file fail."""
+    torch, lengths = namespace(padded), like(lengths, padded)
+    live = torch.arange(padded.shape[1], device=padded.device) < lengths[:, None]
+    faults = (live.sum(1) != lengths).sum()
+    places = live.flatten().nonzero()[:, 0] + faults.clip(max=1) * NO_SUCH_ROW
+    offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).cpu()
+    return padded.flatten(0, 1).index_select(0, places), offsets
+
+
+@unless_exported(_unpad_in_graph)
+def _unpad(padded: Any, lengths: Any) -> tuple[Array, Array]:
+    op = "Ragged.from_padded"
     lengths = to_host(lengths)
     if (bad := first_outside(lengths, 0, padded.shape[1] + 1)) is not None:
         raise ValueError(
@@ -40,16 +43,6 @@ def unpad(padded: Any, lengths: Any) -> tuple[Array, Array]:
     offsets = plans.from_lengths(lengths)
     check_room((int(offsets[-1]), *padded.shape[2:]), padded)
     return padded[plans.padded_positions(offsets)], offsets
-
-
-def _unpad_in_graph(padded: Any, lengths: Any) -> tuple[Array, Array]:
-    """For an export to ONNX. A length that does not fit makes the file fail."""
-    torch = namespace(padded)
-    live = torch.arange(padded.shape[1], device=padded.device) < lengths[:, None]
-    faults = (live.sum(1) != lengths).sum()
-    places = live.flatten().nonzero()[:, 0] + faults.clip(max=1) * NO_SUCH_ROW
-    offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).cpu()
-    return padded.flatten(0, 1).index_select(0, places), offsets
 
 
 def pad_in_graph(x: Any, pad_value: Any, length: int | None) -> Any:

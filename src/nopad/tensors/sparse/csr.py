@@ -6,7 +6,7 @@ import numpy as np
 
 from nopad.tensors.arrays import Array, HostArray, lasting_view, to_host
 from nopad.tensors.checks import as_integers, first_outside
-from nopad.tensors.offsets import sequence_of, to_lengths
+from nopad.tensors.offsets import sequence_ids, sequence_of
 
 _INT32_LIMIT = 2**31
 
@@ -30,13 +30,8 @@ class Csr(NamedTuple):
 
     def coordinates(self) -> tuple[HostArray, HostArray]:
         """The row and the column of every entry."""
-        lines, across = entry_lines(self.indptr), self.indices.astype(np.int64, copy=False)
+        lines, across = sequence_ids(self.indptr), self.indices.astype(np.int64, copy=False)
         return (across, lines) if self.by_column else (lines, across)
-
-
-def entry_lines(indptr: HostArray) -> HostArray:
-    """The line of every entry."""
-    return np.repeat(np.arange(len(indptr) - 1), to_lengths(indptr))
 
 
 def index_dtype(entries: int, shape: tuple[int, ...]) -> type[np.signedinteger]:

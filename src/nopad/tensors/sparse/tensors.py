@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from nopad.tensors import offsets
-from nopad.tensors.arrays import HostArray, is_on_host, lasting_view, like, to_host, to_torch
+from nopad.tensors.arrays import HostArray, lasting_view, like, to_host, to_torch
 from nopad.tensors.checks import on_one_device
 from nopad.tensors.sparse import row_sparse
 from nopad.tensors.sparse.csr import Csr, check_coordinates, checked_csr
 from nopad.tensors.sparse.kept_patterns import checked_once
 from nopad.tensors.sparse.row_sparse import RowSparse
-from nopad.tensors.torch_internals import stored_indices
+from nopad.torch_bridge.internals import stored_indices
+from nopad.torch_bridge.transfers import is_on_host
 
 
 def from_tensor(op: str, name: str, tensor: Tensor) -> Csr | RowSparse:

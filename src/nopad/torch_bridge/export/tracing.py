@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from nopad.tensors.arrays import dtype_name
 from nopad.torch_bridge.export.graph import LEAST_OPSET, Graph, Value
 
 _SUFFIXES = {int: "i", float: "f", str: "s"}
@@ -82,7 +81,7 @@ class _Graph(Graph):
         return outputs
 
     def dtype(self, argument: Value) -> str:
-        return dtype_name(torch.empty(0, dtype=self._types[argument].dtype()))
+        return str(self._types[argument].dtype()).removeprefix("torch.")
 
     def rank(self, argument: Value) -> int:
         return self._types[argument].dim()

@@ -23,7 +23,7 @@ from nopad.tensors.checks import (
 )
 from nopad.tensors.errors import FormatError, blaming
 from nopad.tensors.ragged import Ragged
-from nopad.tensors.uncompiled import uncompiled
+from nopad.torch_bridge.forms import uncompiled
 
 _PICKLE_VERSION = 1
 _OP = "InferenceModel"

@@ -12,7 +12,7 @@ from nopad.cpu.runtime.call import Call, allocate, allocate_zeros, entry, flush_
 from nopad.cpu.runtime.scheduler import Task, run
 from nopad.cpu.simd import load, store
 from nopad.ops.crf.checks import check_same_lengths, check_tags
-from nopad.ops.crf.cpu.chain import LANES, Batch, make_chain, padded_width, round_rows, transposed
+from nopad.ops.crf.cpu.chain import LANES, Batch, make_chain, round_rows, transposed
 from nopad.ops.crf.cpu.counts import Gradients, Moves, count_moves, empty_gradients, round_counts
 from nopad.ops.crf.cpu.flow import Flow, flow_back
 from nopad.ops.crf.cpu.lattice import Forward, Lattice, plan_forward, sum_paths
@@ -34,24 +34,23 @@ def loss(
     unknown_tag: int | None,
 ) -> tuple[HostArray, HostArray, HostArray]:
     """Return the losses, and the lattices."""
-    check_same_lengths(shape, tag_shape)
     (rows, size), count = emissions.shape, 1 if unknown_tag is None else 2
     losses = np.empty(shape.sequences, emissions.dtype)
-    tables = memory.empty((count, 2, rows, padded_width(size)), np.float64)
+    tables = memory.empty((count, 2, rows, size + -size % LANES), np.float64)
     lattices = tables, np.zeros((count, shape.sequences), np.bool_)
     batch = Batch(emissions, transitions, start, end, shape.offsets)
-    if not _loss(batch, tags, unknown_tag or 0, lattices, losses):
+    if not _loss(batch, (tags, tag_shape.offsets, unknown_tag or 0), lattices, losses):
+        check_same_lengths(shape, tag_shape)
         _refuse(tags, shape, size, unknown_tag)
     return losses, *lattices
 
 
 @entry
-def _loss(
-    call: Call, batch: Batch, tags: HostArray, unknown: int, lattices: Lattices, losses: HostArray
-) -> bool:
+def _loss(call: Call, batch: Batch, gold: Any, lattices: Lattices, losses: HostArray) -> bool:
     flush_denormals(call)
     (rows, size), is_partial = batch.emissions.shape, len(lattices[0]) > 1
-    if not _are_tags(tags, size, unknown):
+    tags, tag_offsets, unknown = gold
+    if not _are_equal(batch.offsets, tag_offsets) or not _are_tags(tags, size, unknown):
         return False
     chain = make_chain(call, batch)
     team, tasks, sweep = plan_sweep(call, chain, batch.offsets, 0.0)
@@ -162,6 +161,14 @@ def _are_tags(tags: HostArray, size: int, unknown: int) -> bool:
     found = True
     for row in range(len(tags)):
         found &= (tags[row] >= 0) & (tags[row] < size) | (tags[row] == unknown)
+    return found
+
+
+@inline
+def _are_equal(first: HostArray, second: HostArray) -> bool:
+    found = len(first) == len(second)
+    for at in range(len(first) if found else 0):
+        found &= first[at] == second[at]
     return found
 
 

@@ -11,7 +11,7 @@ from nopad.cpu.compiler.tracing import traced
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, allocate, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, run, team_for
-from nopad.ops.ctc.checks import check_labels
+from nopad.ops.ctc.checks import as_slots, check_labels, refuse_probabilities
 from nopad.ops.ctc.cpu import lattice as lattices, recursion
 from nopad.ops.ctc.cpu.gradient import fill
 from nopad.ops.ctc.cpu.lattice import Batch
@@ -58,11 +58,9 @@ def forward(
 ) -> tuple[HostArray, HostArray, HostArray]:
     """Return the losses, and the norms and `(frames, slots)` occupancy that `backward` needs.
 
-    `slots` is 0 when no gradient is wanted, else the most classes that a sequence may use. The
-    norms' SCALE is 0 throughout a sequence whose loss is infinite, and NaN where it is NaN.
+    The norms' SCALE is 0 throughout a sequence whose loss is infinite, and NaN where it is NaN.
     """
-    if 0 < slots < (needed := min(logits.shape[1], label_shape.longest + 1)):
-        raise ValueError(f"ctc_loss: slots must be 0 or at least {needed}, but is {slots}.")
+    slots = as_slots(slots, logits.shape[1], label_shape)
     losses = memory.empty(shape.sequences, logits.dtype)
     norms = memory.empty((len(logits), 2), np.float64)
     occupancy = memory.empty((len(logits), slots), logits.dtype)
@@ -70,12 +68,13 @@ def forward(
     options = _Options(normalize, zero_infinity, slots > 0, _WORKSPACE_BYTES)
     if not _sum_batch(batch, options, (losses, norms, occupancy if slots else None)):
         check_labels("ctc_loss", labels, label_shape.offsets, logits.shape[1], blank)
+        refuse_probabilities("ctc_loss", logits, shape.offsets)
     return losses, norms, occupancy
 
 
 @entry
 def _sum_batch(call: Call, batch: Batch, options: _Options, results: Any) -> bool:
-    """Return False at a bad label."""
+    """Return False at a bad label, or if the logits may be probabilities."""
     flush_denormals(call)
     if lattices.has_bad_label(batch):
         return False
@@ -91,7 +90,20 @@ def _sum_batch(call: Call, batch: Batch, options: _Options, results: Any) -> boo
     elif has_norms:
         fill_all_norms(call, logits, norms)
     run(team, _sum_paths, sequences, batch, options, has_norms, work, results)
-    return True
+    return not _may_hold_probabilities(logits, batch.offsets)
+
+
+@inline
+def _may_hold_probabilities(logits: HostArray, offsets: HostArray) -> bool:
+    """Whether some sequence starts with a frame in [0, 1]. Logits leave it at once."""
+    for sequence in range(len(offsets) - 1):
+        if offsets[sequence] < offsets[sequence + 1]:
+            frame, at = logits[offsets[sequence]], 0
+            while at < len(frame) and frame[at] >= 0 and frame[at] < 1.5:
+                at += 1
+            if at == len(frame):
+                return True
+    return False
 
 
 @inline

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nopad.ops.registry import refuse_second_derivative
 from nopad.ops.rnn.gpu.plan import plan_of
 from nopad.ops.rnn.shapes import Network, state_shapes
 from nopad.tensors.shape import Shape
+from nopad.torch_bridge.eager import refuse_second_derivative
 
 _MOST_STEPS = 65535  # cuDNN refuses longer sequences
 

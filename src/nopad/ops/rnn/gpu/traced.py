@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from nopad.ops.operator import recognised
-from nopad.ops.registry import refuse_second_derivative
 from nopad.ops.rnn import definitions
 from nopad.ops.rnn.gpu import cudnn
 from nopad.ops.rnn.shapes import Network, from_plain, to_plain
-from nopad.tensors.arrays import to_torch, wants_gradient
+from nopad.tensors.arrays import to_torch
 from nopad.tensors.ragged import Ragged
+from nopad.torch_bridge.eager import refuse_second_derivative
+from nopad.torch_bridge.forms import may_train
 
 _TAGS = (torch.Tag.cudagraph_unsafe,)  # a replay would keep the lengths of the recorded batch
 
@@ -36,7 +37,7 @@ def _run_eagerly(
     shape = recognised("rnn", "x.offsets", offsets, len(x))
     if cudnn.takes(shape):
         return cudnn.run(layer, x, shape, h, c, weights, 0.0)
-    taped = wants_gradient(x, h, c, *weights)
+    taped = may_train(x, h, c, *weights)
     y, _, h, c, _ = definitions.LAYER(x, shape, h, c, weights, False, taped, layer)
     return y, h, c
 

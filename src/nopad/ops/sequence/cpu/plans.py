@@ -18,7 +18,7 @@ def reversed_rows(shape: Shape, rows: int) -> HostArray:
 
 def repeated_items(shape: Shape, total: int) -> HostArray:
     """List each sequence's index as often as the sequence is long."""
-    return np.arange(shape.sequences).repeat(shape.lengths)
+    return shape.sequence_ids.copy()
 
 
 def merged_items(mask: HostArray, true_count: int, false_count: int) -> HostArray:

@@ -1,9 +1,9 @@
 """Every private name of torch that nopad uses.
 
-Where a release lacks those of the eager path, no tensor counts as plain, so every call goes through
-the dispatcher.
+Where a release lacks one, the default beside it takes torch's public way, which is slower.
 """
 
+import contextlib
 import operator
 import sys
 from collections.abc import Callable, Iterable
@@ -16,54 +16,55 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd import forward_ad
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_onnx_translations: dict[Any, list[Any]] = {}
-_GLOBAL_HOOKS = torch.nn.modules.module._global_backward_hooks
-_GLOBAL_PRE_HOOKS = torch.nn.modules.module._global_backward_pre_hooks
-_hooked: ContextVar[Any] = ContextVar("the module whose caller sees to its hooks", default=None)
-_BATCHED_GRADIENTS: Any = torch._C._parse_dispatch_key("VmapMode")
+
+def _find(name: str, default: Any = None) -> Any:
+    try:
+        return operator.attrgetter(name)(torch)
+    except AttributeError:
+        return default
 
 
-def _all_keys_but(names: str) -> int:
-    keys = 0
-    for name in names.split():
-        keys |= torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr()
-    return ~keys
-
-
-try:
-    # Dispatch modes, `torch.func` and tracers each add a key to the thread. Subclasses, wrappers,
-    # other layouts and lazy negation each add one to the tensor.
-    _ODD_THREAD = _all_keys_but("BackendSelect ADInplaceOrView")
-    _ODD_TENSOR = _all_keys_but("CPU CUDA AutogradCPU ADInplaceOrView AutocastCPU AutocastCUDA")
-    _thread_keys, _tensor_keys = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_keys
-    _has_function_mode = torch._C._is_torch_function_mode_enabled
-    _is_profiling = torch._C._autograd._profiler_enabled
-    _FunctionBase = torch._C._FunctionBase
-    HAS_EAGER_PATH = True
-except AttributeError:
-    HAS_EAGER_PATH = False
-
-
-def are_plain(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether these are ordinary tensors, and no mode, transform, tracer or profiler watches."""
-    if not HAS_EAGER_PATH:
-        return False
-    if _thread_keys().raw_repr() & _ODD_THREAD or _has_function_mode() or _is_profiling():
-        return False
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES or _tensor_keys(tensor).raw_repr() & _ODD_TENSOR
-        ):
-            return False
+def _maybe(*_: object) -> bool:
     return True
 
 
-def direct_apply(function: Any) -> Callable[..., Any]:
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_onnx_translations: dict[Any, list[Any]] = {}
+_GLOBAL_HOOKS = _find("nn.modules.module._global_backward_hooks")
+_GLOBAL_PRE_HOOKS = _find("nn.modules.module._global_backward_pre_hooks")
+_hooked: ContextVar[Any] = ContextVar("the module whose caller sees to its hooks", default=None)
+
+_has_transforms = _find("_C._are_functorch_transforms_active")
+_is_key_included = _find("_C._dispatch_tls_is_dispatch_key_included")
+_BATCHED_GRADIENTS = _find("_C._parse_dispatch_key", lambda _: None)("VmapMode")
+_FAKE = _find("_subclasses.FakeTensor", ())
+
+saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", _maybe)
+keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", _maybe)
+"""In a backward pass: whether another may follow."""
+version_of = operator.attrgetter("_version")
+"""A number that changes with each edit in place."""
+
+try:
+    # Wrappers, other layouts and lazy negation each add a key to a tensor.
+    _tensor_keys, _ODD_KEYS = torch._C._dispatch_keys, -1
+    for _key in "CPU CUDA AutogradCPU ADInplaceOrView AutocastCPU AutocastCUDA".split():  # noqa: SIM905
+        _ODD_KEYS &= ~torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _key)).raw_repr()
+except AttributeError:
+    _ODD_KEYS = 0
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it is a dense tensor that holds its own values."""
+    if not _ODD_KEYS or type(tensor) not in PLAIN_TYPES:
+        return False
+    return not _tensor_keys(tensor).raw_repr() & _ODD_KEYS
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` for plain tensors, without the Python that serves `torch.func`."""
-    return (
-        vars(_FunctionBase)["apply"].__get__(None, function) if HAS_EAGER_PATH else function.apply
-    )
+    base = _find("_C._FunctionBase")
+    return function.apply if base is None else vars(base)["apply"].__get__(None, function)
 
 
 class _Capsule:
@@ -77,7 +78,7 @@ class _Capsule:
 
 
 # NumPy reads versioned capsules, the only writable kind, from 2.1 on.
-_to_capsule: Any = getattr(torch._C, "_to_dlpack_versioned", None)
+_to_capsule: Any = _find("_C._to_dlpack_versioned")
 if _to_capsule is None or np.lib.NumpyVersion(np.__version__) < "2.1.0":
     _to_capsule = torch.utils.dlpack.to_dlpack
 
@@ -109,16 +110,29 @@ def in_forward_mode() -> bool:
 
 def is_transforming() -> bool:
     """Whether `torch.func`, forward mode or autograd's batched gradients are at work."""
-    if torch._C._are_functorch_transforms_active() or in_forward_mode():
+    if (_has_transforms is not None and _has_transforms()) or in_forward_mode():
         return True
-    return not torch.compiler.is_compiling() and torch._C._dispatch_tls_is_dispatch_key_included(
-        _BATCHED_GRADIENTS
-    )
+    if torch.compiler.is_compiling() or _BATCHED_GRADIENTS is None or _is_key_included is None:
+        return False
+    return _is_key_included(_BATCHED_GRADIENTS)
+
+
+WATCHERS: tuple[Callable[[], object], ...] = (
+    _find("_C._len_torch_dispatch_stack", _maybe),
+    _find("_C._is_torch_function_mode_enabled", _maybe),
+    _find("_C._is_tracing", _maybe),
+    _find("_C._autograd._profiler_enabled", _maybe),
+    _has_transforms or _maybe,
+)
+"""Each tells whether some tool must see this thread's calls."""
+FORWARD_MODE = vars(forward_ad)
 
 
 def unwrapped(tensor: Tensor) -> NDArray[Any]:
     """A copy of what a tensor of `torch.func` holds, with an axis in front for each `vmap`."""
-    functorch, axes = torch._C._functorch, list(range(tensor.ndim))
+    functorch, axes = _find("_C._functorch"), list(range(tensor.ndim))
+    if functorch is None:
+        return tensor.detach().clone().numpy(force=True)
     while functorch.is_functorch_wrapped_tensor(tensor):
         if functorch.is_batchedtensor(tensor):
             mapped = functorch.maybe_get_bdim(tensor)
@@ -126,34 +140,14 @@ def unwrapped(tensor: Tensor) -> NDArray[Any]:
         elif functorch.is_functionaltensor(tensor):
             torch._sync(tensor)
         tensor = functorch.get_unwrapped(tensor)
-    with torch._C._DisableFuncTorch():
+    with _find("_C._DisableFuncTorch", contextlib.nullcontext)():
         return tensor.detach().clone().numpy(force=True).transpose(axes)
-
-
-def is_jit_tracing() -> bool:
-    return not torch.compiler.is_compiling() and torch._C._is_tracing()
 
 
 def would_fix_a_size(overload: Any, args: Iterable[Any]) -> bool:
     """Whether a traced size, which is a tensor, meets a number in the schema of an operator."""
     pairs = zip(overload._schema.arguments, args, strict=False)
     return any(isinstance(arg, Tensor) and "Tensor" not in str(to.type) for to, arg in pairs)
-
-
-def versions(tensors: Iterable[Tensor | None]) -> list[int]:
-    """Numbers that change with each edit in place."""
-    try:
-        return [tensor._version for tensor in tensors if tensor is not None]
-    except RuntimeError:  # one from `inference_mode` has none, and autograd refuses it if need be
-        return []
-
-
-def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-
-
-keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
-"""In a backward pass: whether another may follow."""
 
 
 def detach_flat_weights(module: Any) -> None:
@@ -225,7 +219,7 @@ def show_to_fsdp(kind: Any) -> None:
 
 
 def is_fake(tensor: Tensor) -> bool:
-    return isinstance(tensor, getattr(getattr(torch, "_subclasses", None), "FakeTensor", ()))
+    return isinstance(tensor, _FAKE)
 
 
 def assert_in_graph(holds: Tensor, message: str) -> None:

@@ -4,14 +4,13 @@ That is higher and forward-mode derivatives, `torch.func`, and devices with no b
 """
 
 import contextlib
-import pkgutil
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nopad.tensors.uncompiled import uncompiled
+from nopad.torch_bridge.forms import uncompiled
 
 
 @uncompiled
@@ -28,7 +27,7 @@ def run(operator: Any, args: Sequence[Any]) -> Any:
         return _run_on_host(operator, args, tensors, device)
     autocasts = torch.amp.is_autocast_available(device.type)
     with torch.autocast(device.type, enabled=False) if autocasts else contextlib.nullcontext():
-        results = pkgutil.resolve_name(operator.portable)(*args)
+        results = operator.portable(*args)
     results = (results,) if isinstance(results, Tensor) else tuple(results)
     count = operator.schema.partition("->")[2].count("Tensor")
     return results[0] if count == 1 else results + (None,) * (count - len(results))

@@ -3,28 +3,29 @@
 It waits for an export, since loading an exporter takes seconds.
 """
 
-import pkgutil
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from nopad.tensors import torch_internals
-from nopad.tensors.arrays import is_exporting
+from nopad.torch_bridge import internals
+from nopad.torch_bridge.modes import is_exporting
+
+if TYPE_CHECKING:
+    from nopad.ops.operator import Operator
+    from nopad.torch_bridge.export.graph import Graph
 
 
-def offer_rule(operator: Any, typed: Callable[..., Any], *, tracing: bool) -> None:
-    """`typed` turns the arguments of the schema into those of a back end."""
+def offer_rule(operator: "Operator", *, tracing: bool) -> None:
     if not is_exporting():
         return
 
-    def rule(graph: Any, *args: Any) -> Any:
+    def rule(graph: "Graph", *args: Any) -> Any:
         if operator.onnx is None:
             raise NotImplementedError(
                 f"nopad: {operator.name} cannot be exported to ONNX. Export the model up to that "
                 "call, and make it outside. docs/deployment.md lists what can."
             )
-        return pkgutil.resolve_name(operator.onnx)(graph, *typed(args))
+        return operator.onnx(graph, *operator.from_plain(args))
 
     if tracing:
         from nopad.torch_bridge.export.tracing import register
@@ -34,4 +35,4 @@ def offer_rule(operator: Any, typed: Callable[..., Any], *, tracing: bool) -> No
         from nopad.torch_bridge.export.dynamo import translation
 
         target = getattr(torch.ops.nopad, operator.name).default
-        torch_internals.add_onnx_translation(target, translation(rule))
+        internals.add_onnx_translation(target, translation(rule))

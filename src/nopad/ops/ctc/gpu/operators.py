@@ -1,4 +1,4 @@
-"""The CTC loss of a batch, and its gradient. The arguments are those of the CPU back end."""
+"""The CTC loss, its gradient and best-path decoding. The arguments are the CPU back end's."""
 
 import math
 
@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from nopad.gpu.launch import device_copy, device_offsets, launch
-from nopad.ops.ctc.checks import check_labels
+from nopad.ops.ctc.checks import as_slots, check_labels
 from nopad.ops.ctc.gpu.frames import fill_gradient, fill_norms, fill_occupancy
 from nopad.ops.ctc.gpu.recursion import sweep
 from nopad.tensors.arrays import HostArray, like, to_host
 from nopad.tensors.offsets import from_lengths
 from nopad.tensors.shape import Shape
+from nopad.torch_bridge.internals import assert_in_graph
 
 # Above this, the frames are cut into segments, each recomputed from a checkpoint on the way back.
 # The bits are the same either way.
@@ -20,6 +21,7 @@ _WORKSPACE_BYTES = 256 << 20
 _PAIR_BLOCKS = (64, 256, 512)  # a thread for each pair
 _OCCUPANCY_TILE = {"FRAMES": 16, "LABELS": 32, "SLOTS": 64}
 _TILE_SCORES, _TILE_CLASSES = 1024, 512
+_FEWEST_JUDGED = 8  # fewer logits might sum to 1 by chance
 _MOST_PROGRAMS = 65535  # on a grid's second axis
 
 
@@ -38,8 +40,8 @@ def forward(
     check_labels("ctc_loss", to_host(labels), label_shape.offsets, classes, blank)
     frames, sizes = shape.lengths, label_shape.lengths
     count, most_pairs = len(frames), int(sizes.max(initial=0)) + 1
-    if 0 < slots < (most_slots := min(classes, most_pairs)):
-        raise ValueError(f"ctc_loss: slots must be 0 or at least {most_slots}, but is {slots}.")
+    slots = as_slots(slots, classes, label_shape)
+    _refuse_probabilities(logits, shape)
 
     trail_widths = sizes if slots else np.zeros_like(sizes)
     segment, segments = _cut(frames, trail_widths)
@@ -119,3 +121,23 @@ def _score_tile(classes: int) -> dict[str, int]:
 def _frame_grid(sequences: int, rows: int, tile_frames: int) -> tuple[int, int]:
     """For each sequence, enough programs for twice the mean length. They loop if it is longer."""
     return sequences, min(-(-2 * rows // max(1, sequences * tile_frames)), _MOST_PROGRAMS)
+
+
+def greedy_decode(logits: Tensor, shape: Shape, blank: int) -> tuple[Tensor, Tensor]:
+    """Return the labels, on the device, and their offsets, on the host."""
+    bounds = device_offsets(shape, logits.device)
+    path = logits.argmax(1)
+    zero = path.new_zeros(1)
+    previous = torch.cat([zero, path]).index_fill_(0, bounds, blank)[:-1]
+    spells = (path != blank) & (path != previous)
+    return path[spells], torch.cat([zero, spells.cumsum(0)])[bounds].cpu()
+
+
+def _refuse_probabilities(logits: Tensor, shape: Shape) -> None:
+    """On the device, so that the host does not wait. It judges by up to 64 frames of the batch."""
+    some = logits[:: 1 + shape.rows // 64]
+    if some.numel() >= _FEWEST_JUDGED and some.shape[1] > 1:
+        assert_in_graph(
+            (some.amin() < 0) | ~((some.sum(1) - 1).abs().amax() <= 0.01),
+            "ctc_loss: logits holds probabilities. Pass their logarithm, or the raw scores.",
+        )

@@ -1,0 +1,5 @@
+"""Imported by the first trace of `torch.compile`, which runs an import instead of tracing it."""
+
+from nopad.torch_bridge import BEFORE_COMPILING
+
+BEFORE_COMPILING.serve(lambda prepare: prepare())

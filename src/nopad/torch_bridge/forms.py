@@ -1,0 +1,130 @@
+"""How the rest of nopad works under torch's tools: it gives a step's forms, and the bridge picks.
+
+Nothing here loads torch.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+from nopad import torch_bridge as bridge
+from nopad.torch_bridge.modes import is_compiling, is_exporting, is_jit_tracing, is_traced
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+NO_SUCH_ROW = 2**62  # an ONNX file has no assertions, but fails on an index out of range
+
+_REASON = "it reads contents on the host. Call it outside the compiled function."
+
+
+def _form_for(
+    applies: Callable[[Any], bool],
+) -> Callable[[Callable[..., Any]], Callable[[Callable[P, R]], Callable[P, R]]]:
+    """Make a decorator, `@unless(other)`: `other` runs where `applies` to the first argument."""
+
+    def unless(other: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:
+        def decorate(usual: Callable[..., R]) -> Callable[..., R]:
+            def call(*args: Any) -> Any:
+                return other(*args) if applies(args[0]) else usual(*args)
+
+            return _in_place_of(usual, call)
+
+        return decorate
+
+    return unless
+
+
+def _in_place_of(function: Callable[P, R], call: Any) -> Callable[P, R]:
+    # The compiler limits the variants of each code object, so wrappers must not share one.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    return functools.wraps(function)(call)
+
+
+unless_traced = _form_for(is_traced)
+"""The other form is for a first argument whose contents cannot be read."""
+
+unless_compiled = _form_for(lambda _: is_compiling())
+"""The other form is for `torch.compile` and `torch.export`."""
+
+unless_jit_traced = _form_for(lambda _: is_jit_tracing())
+"""The other form is for `torch.jit.trace`."""
+
+unless_exported = _form_for(lambda _: is_exporting())
+"""The other form is for `torch.onnx.export`."""
+
+unless_transformed = _form_for(lambda _: bridge.internals.is_transforming())
+"""The other form is for `torch.func` and forward mode. Torch must be loaded."""
+
+on_contents = unless_traced(lambda *_: None)
+"""For a check that reads its first argument, and so cannot run in a trace."""
+
+
+def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
+    """`torch.compiler.disable`, put off until the compiler is loaded, which takes seconds.
+
+    Left alone, it follows tensors into NumPy and on into the kernels. That is slow at best, and
+    under `inference_mode` it crashes.
+    """
+    disabled: list[Callable[P, R]] = []
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if "torch._dynamo" not in sys.modules:
+            return function(*args, **kwargs)
+        if not disabled:
+            disabled.append(sys.modules["torch"].compiler.disable(function, reason=_REASON))
+        return disabled[0](*args, **kwargs)
+
+    return _in_place_of(function, call)
+
+
+def remembered(function: Callable[..., R]) -> Callable[..., R]:
+    """`lru_cache`, except for traced code, whose sizes are symbols."""
+    cached = functools.lru_cache(256)(function)
+
+    def call(*args: Any) -> R:
+        if is_compiling():
+            return function(*args)
+        try:
+            return cached(*args)
+        except TypeError:  # a symbol has no hash
+            return function(*args)
+
+    return call
+
+
+def may_train(*arrays: object, later: bool = False) -> bool:
+    """Whether a backward pass may follow a call on these arrays, of which any may be None.
+
+    With `later`, an exported program counts too, whose input may come to need a gradient.
+    """
+    for array in arrays:
+        if getattr(array, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
+            return True
+    return is_jit_tracing() or (later and sys.modules["torch"].compiler.is_exporting())
+
+
+def as_size(count: Any) -> Any:
+    """A scalar tensor as a size that a trace follows."""
+    return count if is_jit_tracing() else count.item()
+
+
+def fixed(sizes: Sequence[int]) -> Sequence[int]:
+    """The sizes of a weight, which `torch.jit.trace` need not follow."""
+    return tuple(map(int, sizes)) if is_jit_tracing() else sizes
+
+
+def followed(integers: Any, beside: object) -> Any:
+    """Beside a traced tensor, which must not meet NumPy, turn a number or a list into a tensor."""
+    if not isinstance(integers, (int, list, tuple)) or not is_traced(beside):
+        return integers
+    torch = sys.modules["torch"]
+    if integers and not isinstance(integers, int) and is_jit_tracing():  # its sizes are tensors
+        return torch.stack([torch.as_tensor(each, device="cpu") for each in integers])
+    return torch.tensor(integers, device="cpu")
+
+
+def refuse_jit_trace(op: str, kept: str, remedy: str) -> None:
+    if is_jit_tracing():
+        raise RuntimeError(f"{op}: torch.jit.trace would keep the example's {kept}. {remedy}")
