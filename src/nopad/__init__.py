@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     )
     from nopad.ops.dot.api import dot as dot, to_format as to_format
     from nopad.ops.edit.api import edit_distance as edit_distance
+    from nopad.ops.linear.frozen import FrozenLinear as FrozenLinear
     from nopad.ops.rnn.frozen import FrozenRNN as FrozenRNN
     from nopad.ops.sequence.api import (
         broadcast_tensors as broadcast_tensors,
@@ -61,6 +62,7 @@ _LAZY_NAMES = {
     "nopad.ops.edit.api": ["edit_distance"],
     "nopad.ops.dot.api": ["dot", "to_format"],
     "nopad.ops.beam.api": ["CTCStream", "ctc_beam_search"],
+    "nopad.ops.linear.frozen": ["FrozenLinear"],
     "nopad.ops.rnn.frozen": ["FrozenRNN"],
     "nopad.ops.sequence.api": [
         "broadcast_tensors",

@@ -14,7 +14,7 @@ from numba import types
 
 from nopad.cpu import instructions
 from nopad.cpu.compiler import target
-from nopad.cpu.compiler.jit import routine
+from nopad.cpu.compiler.jit import routine, serial
 from nopad.cpu.compiler.numba_internals import ir_type
 from nopad.cpu.compiler.tracing import (
     Buffer,
@@ -37,6 +37,7 @@ from nopad.cpu.simd import (
     maximum,
     min_lanes,
     minimum,
+    shuffle,
     splat,
     store,
     sum_lanes,
@@ -52,7 +53,7 @@ Trailer = Callable[[int], Vector]
 
 
 class Format:
-    """Plain floats. The methods other than `words` and `encode_weights` are traced code."""
+    """Plain floats. The methods that take no NumPy array are traced code."""
 
     word: Any = None  # the dtype, where it is not that of the values
     per_word = 1
@@ -69,6 +70,10 @@ class Format:
     def encode_weights(self, matrix: HostArray) -> HostArray:
         """Turn each row, which is to be a column of the right operand, into words."""
         return matrix
+
+    def adopt(self, words: HostArray) -> HostArray:
+        """What another processor's `encode_weights` gave, made fit for this one."""
+        return words
 
     def encode_row(self, values: Buffer, out: Buffer) -> Any:
         """The same for the left operand. It may write a vector beyond the last word."""
@@ -133,15 +138,35 @@ class _Quads(Format):
         return instructions.has_byte_dot()
 
     def encode_weights(self, matrix: HostArray) -> HostArray:
-        out = np.zeros((len(matrix), self.words(matrix.shape[1])), np.int32)
-        # In halves, which cannot overflow. Rounding may add 1 to the sum of a pair.
-        pairs = np.add.reduceat(matrix / 2, np.arange(0, matrix.shape[1], 2), axis=1)
-        scales = abs(pairs).max(axis=1) / ((instructions.largest_pair_sum() - 1) / 2)
-        scales = np.maximum(scales, abs(matrix).max(axis=1) / 127).clip(np.finfo(np.float32).tiny)
-        rounded = out.view(np.int8)[:, : matrix.shape[1]]
-        rounded[...] = np.rint(matrix / scales[:, None])
-        out[:, -2], out[:, -1] = -rounded.sum(axis=1), scales.view(np.int32)
-        return out.view(self.word)
+        out = np.empty((len(matrix), self.words(matrix.shape[1])), self.word)
+        _round_columns(np.ascontiguousarray(matrix), instructions.largest_pair_sum(), out)
+        return out
+
+    def adopt(self, words: HostArray) -> HostArray:
+        whole = words.view(np.int8)[:, : -4 * self.trailer]
+        pairs = np.add(whole[:, ::2], whole[:, 1::2], dtype=np.int16)
+        if abs(pairs).max() <= instructions.largest_pair_sum():
+            return words
+        return self.encode_weights(whole * words[:, -1:].view(np.float32))
+
+    def encode_column(self, values: Buffer, pair_sum: Value, out: Buffer) -> None:
+        count, step = values.size, values.lanes
+        vectors, partners = (count + (step - 1)) // step, [lane ^ 1 for lane in range(step)]
+        # Rounding may add 1 to the sum of a pair. Each is scaled first, so that none can overflow.
+        per_pair = splat(1, values) / (pair_sum - 1)
+        scales = Variable(splat(np.finfo(np.float32).tiny, values))
+        with loop(vectors) as number:
+            x = load(values, number * step, count - number * step)
+            pairs = abs(x * per_pair + shuffle(x, x, partners) * per_pair)
+            scales.value = maximum(maximum(pairs, abs(x) * (1 / 127)), scales.value)
+        scale, total = max_lanes(scales.value), Variable(to_bits(splat(0, values)))
+        with loop(vectors) as number:
+            x = load(values, number * step, count - number * step)
+            whole = (x / scale).apply("rint").astype(types.int32)
+            total.value -= whole
+            at = number * (step // 4)
+            store(out, at, _as_words(whole.astype(types.int8), out), out.size - at)
+        out[out.size - 2], out[out.size - 1] = sum_lanes(total.value), to_bits(scale)
 
     def encode_row(self, values: Buffer, out: Buffer, sizes: Buffer | None = None) -> Any:
         """Round `values * sizes`, and return the sum of their squares."""
@@ -184,17 +209,22 @@ class _Quads(Format):
         return fma(sums.astype(types.float32) * from_bits(column(1)), from_bits(row(1)), start())
 
 
-def feature_sizes(matrix: HostArray) -> HostArray:
-    """How large the weights of each input feature are, as a power of two that is 1 for most.
+def feature_octaves(matrix: HostArray) -> HostArray:
+    """The binary logarithm of how large the weights of each input feature are, beside most.
 
-    Training gives a small feature large weights. With the weights divided by these, and the input
-    multiplied, the product is the same, but no feature is lost in another's scale.
+    Training gives a small feature large weights. With the weights divided by their size, and the
+    input multiplied, the product is the same, but no feature is lost in another's scale.
     """
     tiny, magnitudes = np.finfo(np.float32).tiny, abs(matrix)
     # Every unit has the same say, however large its own weights are.
-    sizes = (magnitudes / magnitudes.max(axis=1, keepdims=True).clip(tiny)).mean(axis=0).clip(tiny)
-    exponents = np.log2(sizes)
-    return np.exp2(np.rint(exponents - np.median(exponents)).clip(-40, 40), dtype=np.float32)
+    shares = 1 / magnitudes.max(axis=1).clip(tiny)
+    octaves = np.log2(np.einsum("u,uf->f", shares, magnitudes).clip(tiny))
+    return (octaves - np.median(octaves)).clip(-40, 40)
+
+
+def feature_sizes(matrix: HostArray) -> HostArray:
+    """The same as whole powers of two, by which scaling is exact."""
+    return np.exp2(np.rint(feature_octaves(matrix)), dtype=np.float32)
 
 
 def _as_words(vector: Value, like: Buffer) -> Value:
@@ -205,6 +235,17 @@ def _as_words(vector: Value, like: Buffer) -> Value:
 FLOAT, BFLOAT16, INT8 = Format(), _Pairs(), _Quads()
 FORMATS = {"full": FLOAT, "bfloat16": BFLOAT16, "int8": INT8}
 """By the names that `precision=` takes."""
+
+
+@traced
+def _round_column(values: Any, pair_sum: Any, out: Any) -> None:
+    INT8.encode_column(values, pair_sum, out)
+
+
+@serial
+def _round_columns(matrix: HostArray, pair_sum: int, out: HostArray) -> None:
+    for number in range(len(matrix)):
+        _round_column(matrix[number], pair_sum, out[number])
 
 
 def format_of(words: Buffer) -> Format:

@@ -113,9 +113,9 @@ def load(array: Any, at: Any, count: Any = None, fill: Any = 0) -> Vector:
 
 
 @traced
-def load_two(array: Any, at: Any, count: Any = None) -> Vector:
+def load_two(array: Any, at: Any, count: Any = None, fill: Any = 0) -> Vector:
     """Read two vectors as one. LLVM interleaves their work, so that neither waits on itself."""
-    return _load(array, at, 2 * array.lanes, count, 0)
+    return _load(array, at, 2 * array.lanes, count, fill)
 
 
 @traced
@@ -251,6 +251,15 @@ def lane(vector: Vector, index: Any) -> Any:
     return Value(
         vector.dtype, builder().extract_element(vector.code, coerce(index, types.intp).code)
     )
+
+
+def each_lane(name: str, vector: Value) -> Value:
+    """Call a function of the C library on every lane. For traced code that may be slow."""
+    code = vector.code
+    for i in range(vector.lanes):
+        argument = lane(vector, i).code
+        code = builder().insert_element(code, call_llvm(name, argument.type, argument), _I32(i))
+    return Value(vector.kind, code)
 
 
 def _fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:

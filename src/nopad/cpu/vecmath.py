@@ -1,4 +1,4 @@
-"""exp, log, sigmoid and tanh, for vectors and scalars of float32 or float64.
+"""exp, log, sigmoid, tanh and GELU, for vectors and scalars of float32 or float64.
 
 The error bounds, in units in the last place, are tested. NaN gives NaN, and the infinities give
 their limits. A lane's result does not depend on its neighbours.
@@ -9,7 +9,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nopad.cpu.compiler.tracing import Value, traced
-from nopad.cpu.simd import Vector, copysign, fma, from_bits, maximum, minimum, to_bits, where
+from nopad.cpu.simd import (
+    Vector,
+    copysign,
+    each_lane,
+    fma,
+    from_bits,
+    maximum,
+    minimum,
+    to_bits,
+    where,
+)
 
 
 class _Format(NamedTuple):
@@ -30,6 +40,19 @@ _FORMATS = {
     32: _Format(23, 127, 0.693145751953125, 1.4286068203094173e-06, 7, 4),
     64: _Format(52, 1023, 0.6931471803691238, 1.9082149292705877e-10, 13, 10),
 }
+
+
+# A minimax fit of `1 / Phi(-x) ** (1 / 16)`, in the form of Abramowitz and Stegun's 7.1.28.
+_NORMAL_TAIL = (
+    1.04427378,
+    0.0520760319,
+    0.0220688224,
+    0.00344720063,
+    7.53790169e-06,
+    7.15144319e-05,
+    -5.3055665e-07,
+    6.96533156e-07,
+)
 
 
 def _format(x: Value) -> _Format:
@@ -105,6 +128,18 @@ def tanh(x: Vector) -> Vector:
     scale = _power_of_two(shifted)
     grown = fma(m, scale, scale - 1)
     return copysign(grown / (grown + 2), x)
+
+
+@traced
+def gelu(x: Vector) -> Vector:
+    """`x * Phi(x)`, for vectors. In float32 it is within 5e-7, or 1 ulp if that is more."""
+    size = minimum(40, abs(x))
+    if x.dtype.bitwidth == 64:
+        return maximum(0, x) - 0.5 * size * each_lane("erfc", size * math.sqrt(0.5))
+    inverse = _polynomial(size, _NORMAL_TAIL)
+    for _ in range(4):
+        inverse *= inverse
+    return maximum(0, x) - size / inverse
 
 
 @traced

@@ -13,7 +13,7 @@ begun. So any member alone can finish the job, and one that comes late only catc
             part = next_part(crew, goal)
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -52,6 +52,17 @@ def first_part(crew: Crew, goal: int) -> int:
 def next_part(crew: Crew, goal: int) -> int:
     """Report a part as finished and claim another, or else wait for the phase to end."""
     return NO_PART if crew.size == 1 else _claim(crew, goal, True)
+
+
+@inline
+def phase(crew: Crew, goal: int, work: Any, args: Any) -> int:
+    """The loop above, for `work(part, parts, args)`. From the last goal, it returns its own."""
+    goal += crew.size
+    part = first_part(crew, goal)
+    while part != NO_PART:
+        work(part, crew.size, args)
+        part = next_part(crew, goal)
+    return goal
 
 
 @routine
