@@ -20,7 +20,7 @@ from nopad.tensors.checks import (
     in_dtype_of,
 )
 from nopad.tensors.ragged import Ragged
-from nopad.tensors.uncompiled import uncompiled
+from nopad.torch_bridge.forms import uncompiled
 
 _OP = "FrozenLinear"
 _PICKLE_VERSION = 1
