@@ -45,7 +45,7 @@ class Prepared:
         self._ways: dict[tuple[Any, ...], _Way | None] = {}
 
     def __call__(self, *given: Any) -> Any:
-        eager = bridge.eager if "torch" in sys.modules else None
+        eager = None if sys.modules.get("torch") is None else bridge.eager
         if (eager is not None and eager.is_watched()) or routing.interpreted:
             return self._call_checked(given, self._check(*given))
         # Each argument, and after them each `Shape`. In `on_host`, an array stands for a tensor.

@@ -19,7 +19,7 @@ def is_compiling() -> bool:
 
 def is_jit_tracing() -> bool:
     """Whether `torch.jit.trace` is at work. Sizes are then tensors."""
-    return "torch" in sys.modules and sys.modules["torch"].jit.is_tracing()
+    return (torch := sys.modules.get("torch")) is not None and torch.jit.is_tracing()
 
 
 def is_exporting() -> bool:

@@ -96,8 +96,16 @@ class Entry(Serial):
         super().__init__(enter)
 
     def __call__(self, *args: Any) -> Any:
-        code = self._callables.get(key := fingerprint(args))
-        return run_entry(code or self._callables.setdefault(key, self.pin(args)), args)
+        return run_entry(
+            self._callables.get(kind := fingerprint(args)) or self._learn(kind, args), args
+        )
+
+    def of_kind(self, kind: Any, *args: Any) -> Any:
+        """A call in which `kind` settles the types of all arguments, so none is looked at."""
+        return run_entry(self._callables.get(kind) or self._learn(kind, args), args)
+
+    def _learn(self, kind: Any, args: tuple[Any, ...]) -> Callable[..., Any]:
+        return self._callables.setdefault(kind, self.pin(args))
 
     def pin(self, args: tuple[Any, ...]) -> Callable[..., Any]:
         """The code for `run_entry`, which then skips the look at the types of its arguments."""

@@ -28,6 +28,7 @@ from nopad.ops.rnn.cpu.weights import (
     by_direction,
     pack_for_backward,
     pack_for_forward,
+    shaped,
 )
 from nopad.ops.rnn.shapes import Network, state_shapes
 from nopad.tensors.arrays import HostArray
@@ -60,12 +61,13 @@ def forward(
     tape = memory.empty((directions, rows, tape_width(engine.layout, x.itemsize) * taped), x.dtype)
     given, final = _states(layer, shape, x.dtype, h, c)
     batch = Batch(x, shape.offsets, shape.order, 0, given, final, y, cell_states, tape)
-    _forward(engine, by_direction(engine.layout, layer, weights), batch)
+    _forward.of_kind(x.dtype, engine, by_direction(layer, weights), batch)
     return y, cell_states, *final, tape
 
 
 @entry
-def _forward(call: Call, engine: Engine, weights: Any, batch: Batch) -> None:
+def _forward(call: Call, engine: Engine, given: Any, batch: Batch) -> None:
+    weights = shaped(engine.layout, given, True)
     packed = allocate_packed(call, engine.layout, weights, True)
     pack_for_forward(call, engine.layout, weights, packed)
     run_forward(call, engine, packed, batch)
@@ -91,10 +93,7 @@ def backward(
     batch = Batch(x, shape.offsets, shape.order, 0, d_initial, d_final, d_y, d_cells, tape)
     d_x = memory.empty(x.shape, x.dtype) if needs_x else absent
     products, gradients = _products(engine.layout, x, tape, needs_weights)
-    own = by_direction(
-        engine.layout._replace(inputs=engine.layout.inputs * needs_x), layer, weights
-    )
-    _backward(engine, own, batch, d_x, products)
+    _backward.of_kind(x.dtype, engine, by_direction(layer, weights), batch, d_x, products)
     roles = layer.roles().items() if needs_weights else ()
     d_weights = [gradients[role][d].reshape(size) for d in range(len(tape)) for role, size in roles]
     return [d_x if needs_x else np.empty(0, x.dtype), *d_initial, *d_weights]
@@ -102,9 +101,10 @@ def backward(
 
 @entry
 def _backward(
-    call: Call, engine: Engine, weights: Any, batch: Batch, d_x: HostArray, products: Any
+    call: Call, engine: Engine, given: Any, batch: Batch, d_x: HostArray, products: Any
 ) -> None:
     flush_denormals(call)
+    weights = shaped(engine.layout, given, len(d_x) > 0)
     packed = allocate_packed(call, engine.layout, weights, False)
     pack_for_backward(call, engine.layout, weights, packed)
     records = gradient_records(call, engine, packed, batch)

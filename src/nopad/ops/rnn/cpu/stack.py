@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nopad.cpu.formats import FLOAT, INT8, Format
-from nopad.cpu.gemm import padded
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, entry, run_entry
 from nopad.ops.rnn.cpu import rounding
@@ -15,7 +14,7 @@ from nopad.ops.rnn.cpu.forward import Batch, Engine, run_forward
 from nopad.ops.rnn.cpu.layer import engine_of
 from nopad.ops.rnn.cpu.layout import LSTM_PROJECTED, Layout
 from nopad.ops.rnn.cpu.runs import State
-from nopad.ops.rnn.cpu.weights import Packed, by_direction, pack_for_forward
+from nopad.ops.rnn.cpu.weights import Packed, by_direction, pack_for_forward, shaped
 from nopad.ops.rnn.shapes import Network, layers_of, state_shapes
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.shape import Shape
@@ -125,8 +124,11 @@ def _guarded(layout: Layout, layer: Network, weights: list[HostArray], is_first:
 
 def _packed(layout: Layout, layer: Network, encoded: list[HostArray], form: Format) -> Packed:
     """Packing only moves words, so it takes those of any format for floats."""
-    dtype, directions = encoded[0].dtype, by_direction(layout, layer, encoded)
-    sizes = [len(m) * padded(m.shape[1], dtype) * m.shape[2] for m in directions[0].matrices]
+    dtype, directions = encoded[0].dtype, by_direction(layer, encoded)
+    (w_ih, w_hh, w_hr, *_), is_gru = directions[0], layout.recurrent_gates < layout.gates
+    second = layout.block * w_hh.shape[1] if is_gru else layout.out_block * w_hr.shape[1]
+    first = layout.gates * layout.block * w_ih.shape[1]
+    sizes = first, layout.recurrent_gates * layout.block * w_hh.shape[1], second
     matrices = tuple(memory.aligned((layer.directions, size), dtype) for size in sizes)
     vectors = memory.aligned((layer.directions, layout.saved + 3 * layout.block), dtype)
     vectors.fill(0)
@@ -136,7 +138,7 @@ def _packed(layout: Layout, layer: Network, encoded: list[HostArray], form: Form
 
 @entry
 def _pack(call: Call, layout: Layout, weights: Any, out: Packed) -> None:
-    pack_for_forward(call, layout, weights, out)
+    pack_for_forward(call, layout, shaped(layout, weights, True), out)
 
 
 @entry

@@ -1,10 +1,15 @@
 """Packing of a layer's weights into panels, for the forward and for the backward products."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
+import numpy as np
+from numba import types
+
 from nopad.cpu.compiler.jit import inline, routine
-from nopad.cpu.compiler.tracing import traced
+from nopad.cpu.compiler.tracing import Buffer, traced
 from nopad.cpu.gemm import PANEL_VECTORS, whole_panels
 from nopad.cpu.packing import clear, copy, pack, pack_transposed
 from nopad.cpu.runtime.call import Call, allocate, allocate_zeros
@@ -14,6 +19,7 @@ from nopad.ops.rnn.cpu.layout import GRU_RESET_AFTER, GRU_RESET_BEFORE, Layout
 from nopad.ops.rnn.shapes import Network
 from nopad.tensors.arrays import HostArray
 
+_ROLES = "weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh", "weight_peephole"
 _NANOSECONDS_PER_WEIGHT = 0.3
 
 
@@ -33,21 +39,45 @@ class Packed(NamedTuple):
     vectors: HostArray  # a record's starting values up to `saved`, then the peepholes
 
 
-def by_direction(layout: Layout, layer: Network, weights: Sequence[HostArray]) -> Any:
-    """Always two `Weights`, so that one compiled version serves one direction and two."""
-    roles, directions = layer.roles(), []
-    for first in range(0, len(weights), len(roles)):
-        own = dict(zip(roles, weights[first:], strict=False))
-        w_hh = own["weight_hh"].reshape(layout.gates, layout.hidden, -1)
-        no_matrix, no_vector = w_hh[:0], w_hh[0, 0, :0]
-        w_ih = own["weight_ih"].reshape(*w_hh.shape[:2], -1) if layout.inputs else no_matrix
-        second = own["weight_hr"][None] if layer.projection else no_matrix
-        if layout.cell in (GRU_RESET_AFTER, GRU_RESET_BEFORE):
-            w_hh, second = w_hh[:2], w_hh[2:]
-        bias_ih, bias_hh = own.get("bias_ih", no_vector), own.get("bias_hh", no_vector)
-        peepholes = own.get("weight_peephole", no_vector).reshape(-1)
-        directions.append(Weights((w_ih, w_hh, second), bias_ih, bias_hh, peepholes))
-    return directions[0], directions[-1]
+def by_direction(layer: Network, weights: Sequence[HostArray]) -> tuple[Any, Any]:
+    """For `shaped`. There are always two directions, so one compiled version serves any layer."""
+    first, last, absent = _places(layer, weights[0].dtype)
+    return first(weights := [*weights, *absent]), last(weights)
+
+
+@functools.lru_cache(maxsize=256)
+def _places(layer: Network, dtype: Any) -> tuple[Any, ...]:
+    roles, absent = list(layer.roles()), (np.empty((0, 0), dtype), np.empty(0, dtype))
+
+    def pick(first: int) -> Callable[..., Any]:
+        places = {role: first + at for at, role in enumerate(roles)}
+        return itemgetter(*(places.get(it, -1 if "bias" in it else -2) for it in _ROLES))
+
+    return pick(0), pick(len(roles) * (layer.directions - 1)), absent
+
+
+@traced
+def shaped(layout: Any, directions: Any, needs_input: Any) -> tuple[Weights, ...]:
+    """The weights of each product, gate by gate."""
+    is_gru = (layout.cell == GRU_RESET_AFTER) | (layout.cell == GRU_RESET_BEFORE)
+
+    def blocks(address: Any, gates: Any, units: Any, columns: Any) -> Any:
+        return Buffer.at_address(address, directions[0][1].dtype, [gates, units, columns])
+
+    def one(w_ih: Any, w_hh: Any, w_hr: Any, bias_ih: Any, bias_hh: Any, peepholes: Any) -> Weights:
+        n, columns, is_projected = layout.hidden, w_hh.shape[1], w_hr.shape[0] > 0
+        gates = where((layout.inputs > 0) & needs_input, layout.gates, 0)
+        first = blocks(w_ih.address, gates, n, w_ih.shape[1])
+        recurrent = blocks(w_hh.address, layout.recurrent_gates, n, columns)
+        second = blocks(
+            where(is_gru, w_hh.address + 2 * n * columns * w_hh.itemsize, w_hr.address),
+            (is_gru | is_projected).astype(types.int64),
+            where(is_projected, w_hr.shape[0], n),
+            where(is_projected, w_hr.shape[1], columns),
+        )
+        return Weights((first, recurrent, second), bias_ih, bias_hh, flat(peepholes))
+
+    return tuple(one(*direction) for direction in directions)
 
 
 @traced
