@@ -49,4 +49,4 @@ def test_the_reference_finds_packages_names_and_results():
     pages = reference_pages()
     assert {"nopad.nn", "nopad.decoding", "nopad.compat.paddle"} <= pages.keys()
     assert [name for name in nopad.__all__ if f":: {name}\n" not in pages["nopad"]] == []
-    assert ".RankTable\n" in pages["nopad"]
+    assert ":: RankTable\n" in pages["nopad"]

@@ -10,15 +10,22 @@ from nopad.tensors.ragged import Ragged
 if TYPE_CHECKING:
     from nopad.ops.attention.api import attention as attention
     from nopad.ops.bag.api import embedding_bag as embedding_bag
-    from nopad.ops.beam.api import CTCStream as CTCStream, ctc_beam_search as ctc_beam_search
+    from nopad.ops.beam.api import (
+        CTCStream as CTCStream,
+        Hypothesis as Hypothesis,
+        ctc_beam_search as ctc_beam_search,
+    )
     from nopad.ops.conv.api import sequence_conv as sequence_conv
     from nopad.ops.crf.api import (
+        ScoredPath as ScoredPath,
         crf_constraints as crf_constraints,
         crf_decode as crf_decode,
         crf_loss as crf_loss,
         crf_marginals as crf_marginals,
         crf_nbest as crf_nbest,
     )
+    from nopad.ops.crf.constraints import Constraints as Constraints
+    from nopad.ops.ctc.alignment import Alignment as Alignment
     from nopad.ops.ctc.api import (
         ctc_align as ctc_align,
         ctc_greedy_decode as ctc_greedy_decode,
@@ -41,6 +48,7 @@ if TYPE_CHECKING:
         sequence_split as sequence_split,
         to_steps as to_steps,
     )
+    from nopad.ops.sequence.steps import RankTable as RankTable
     from nopad.ops.take.api import take as take
     from nopad.tensors.sparse.row_sparse import RowSparse as RowSparse
 
@@ -52,17 +60,21 @@ _LAZY_NAMES = {
     "nopad.ops.bag.api": ["embedding_bag"],
     "nopad.ops.conv.api": ["sequence_conv"],
     "nopad.ops.crf.api": [
+        "ScoredPath",
         "crf_constraints",
         "crf_decode",
         "crf_loss",
         "crf_marginals",
         "crf_nbest",
     ],
+    "nopad.ops.crf.constraints": ["Constraints"],
+    "nopad.ops.ctc.alignment": ["Alignment"],
     "nopad.ops.ctc.api": ["ctc_align", "ctc_greedy_decode", "ctc_loss"],
     "nopad.ops.edit.api": ["edit_distance"],
     "nopad.ops.dot.api": ["dot", "to_format"],
     "nopad.ops.beam.api": ["CTCStream", "ctc_beam_search"],
     "nopad.ops.linear.frozen": ["FrozenLinear"],
+    "nopad.ops.beam.api": ["CTCStream", "Hypothesis", "ctc_beam_search"],
     "nopad.ops.rnn.frozen": ["FrozenRNN"],
     "nopad.ops.sequence.api": [
         "broadcast_tensors",
@@ -77,6 +89,7 @@ _LAZY_NAMES = {
         "sequence_split",
         "to_steps",
     ],
+    "nopad.ops.sequence.steps": ["RankTable"],
     "nopad.ops.take.api": ["take"],
     "nopad.tensors.sparse.row_sparse": ["RowSparse"],
 }

@@ -47,6 +47,7 @@ def test_the_samples_name_every_operator():
     names = " ".join(name for family in samples.FAMILIES.values() for name in family)
     named = set(re.findall(r"\w+", names))
     no_kernels = {"Ragged", "RowSparse", "crf_constraints", "rank_table"}
+    no_kernels |= {"Alignment", "Constraints", "Hypothesis", "RankTable", "ScoredPath"}
     assert set(nopad.__all__) - named == no_kernels | {"get_num_threads", "set_num_threads"}
 
 

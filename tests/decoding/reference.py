@@ -68,3 +68,26 @@ def hotword_score(text, hotwords):
 def spoken(frames, labels, sureness=8.0):
     """Logits that favour a label in each frame, where "_" is class 0."""
     return sureness * np.eye(len(labels))[[0 if it == "_" else labels.index(it) for it in frames]]
+
+
+def heard(labels, steps):
+    """Log-probabilities with step i at frame 2i, and a blank frame after each.
+
+    A step is a label, which gets 0.99, or a dict to probabilities. The blank gets the rest.
+    """
+    frames = np.full((2 * len(steps), len(labels)), 1e-9)
+    for at, step in enumerate(steps):
+        for label, chance in (step if isinstance(step, dict) else {step: 0.99}).items():
+            frames[2 * at, labels.index(label)] = chance
+    frames[:, 0] = 1 - frames[:, 1:].sum(1)
+    return np.log(frames)
+
+
+def write_bigrams(path, words, likely=()):
+    """Each word alone has log10 -2, and <unk> has -6. Neighbours in `likely` have -0.25."""
+    pairs = dict.fromkeys(itertools.pairwise(["<s>", *likely, "</s>"]))
+    ones = ["-6\t<unk>\t0", "-99\t<s>\t0", "-2\t</s>\t0", *(f"-2\t{word}\t0" for word in words)]
+    twos = [f"-0.25\t{first} {second}" for first, second in pairs]
+    lines = ["\\data\\", f"ngram 1={len(ones)}", f"ngram 2={len(twos)}", "", "\\1-grams:", *ones]
+    path.write_text("\n".join([*lines, "", "\\2-grams:", *twos, "", "\\end\\", ""]), "utf-8")
+    return path

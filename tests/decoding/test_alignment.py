@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import numpy as np
@@ -55,3 +56,34 @@ def test_texts_must_pair_with_sequences():
         CTCDecoder(LETTERS).align(logits, ["a", "b"])
     with pytest.raises(TypeError, match="list of strings"):
         CTCDecoder(LETTERS).align(logits, "a")
+
+
+def test_text_without_spaces_needs_no_separator():
+    expected = [("今天", 0, 2), ("下雨", 3, 5)]
+    assert align("今天_下雨", "今天 下雨", ["", *"今天下雨"]) == expected
+    assert align("今天_下雨", "今天 下雨", ["", *"|今天下雨"]) == expected
+    assert align(["▁今天", "▁下", "雨"], "今天下雨", ["", "▁今天", "▁下", "雨"]) == [
+        ("今天下雨", 0, 3)
+    ]
+
+
+def test_the_subwords_are_those_that_were_emitted():
+    labels = ["", "▁a", "▁sun", "set", "▁sunset"]
+    frames = ["▁a", "▁sun", "_", "set", "_", "▁sunset", "_"] * 100  # several stretches
+    expected = [("a", 0, 1), ("sunset", 1, 4), ("sunset", 5, 6)]
+    assert align(frames, "a sunset sunset " * 100, labels) == [
+        (word, start + at, end + at) for at in range(0, 700, 7) for word, start, end in expected
+    ]
+    (aligned,) = CTCDecoder(labels).align(Ragged.from_list([np.zeros((1, 5))]), ["a sunset"])
+    assert "2 labels need 2 frames" in aligned.problem
+
+
+def test_the_path_is_the_best_of_any_spelling(rng):
+    labels = ["", "▁a", "a", "aa", "▁aa"]
+    paths = np.array([*itertools.product(range(5), repeat=5)])
+    texts = np.array(["".join(labels[at] for at, _ in itertools.groupby(path)) for path in paths])
+    for _ in range(20):
+        logits = 3 * rng.standard_normal((5, 5))
+        scores = log_softmax(logits, 1)[range(5), paths].sum(1)
+        (aligned,) = CTCDecoder(labels).align(Ragged.from_list([logits]), ["aaaa a"])
+        assert aligned.score == pytest.approx(scores[np.isin(texts, ["aaaa▁a", "▁aaaa▁a"])].max())

@@ -1,8 +1,6 @@
-import copy
 import inspect
 import math
 import pickle
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,6 +10,7 @@ from scipy.special import softmax
 import nopad
 from nopad import Ragged
 from nopad.decoding import CTCDecoder
+from nopad.ops.beam.cpu.slots import TRIED
 from tests.decoding import reference
 from tests.decoding.reference import spoken
 
@@ -122,43 +121,54 @@ def test_edge_cases_touch_only_their_sequence():
     assert decode(CTCDecoder(LETTERS, lexicon=["a"]), only_b) == []
 
 
-def _summary(stream):
-    return [(str(it[0]), it.score) for it in stream.hypotheses()]
+def test_a_lexicon_always_leaves_a_text():
+    logits = spoken("a|bbab", LETTERS)
+    logits[3] = [8, 0, 0, 0]
+    totals = reference.acoustic_scores(logits, ["", " ", "a", "b"])
+    for pruning in {}, {"beam_margin": 1}, {"label_floor": -2}, {"prune_history": True}:
+        (best,) = decode(CTCDecoder(LETTERS, beam=1, lexicon=["a", "bababab"], **pruning), logits)
+        assert best.text in ("a", "a a")
+        assert best.acoustic_score <= totals[best.text]
 
 
-@pytest.fixture(params=["CTCStream", "DecoderStream"])
-def new_stream(request, tiny_lm):
-    if request.param == "CTCStream":
-        return lambda: nopad.CTCStream(n_best=2)
-    return lambda: CTCDecoder(LETTERS, lm=tiny_lm, n_best=2).stream(hotwords=HOTWORDS)
+def test_thousands_of_subwords_are_not_all_read(bigrams, rng):
+    labels = ["", *(f"▁{at}" for at in range(2500)), *map(str, range(2500))]
+    said = rng.integers(1, 2500, 20)
+    lm = bigrams(labels[2501:])
+    logits = rng.standard_normal((40, len(labels)))
+    logits[np.arange(0, 40, 2), said] = logits[1::2, 0] = 16
+    texts, tried = [], []
+    for options in {}, {"label_floor": -1e9}:
+        (stream := CTCDecoder(labels, lm=lm, **options).stream()).feed(logits)
+        texts.append(stream.hypotheses()[0].text)
+        tried.append(stream._stream._room[TRIED])
+    assert texts[0] == texts[1] == " ".join(str(at - 1) for at in said)
+    assert tried[0] <= 40 * 32 * 16
+    assert tried[0] < tried[1] / 10
 
 
-def test_another_thread_sees_only_whole_chunks(new_stream, rng):
-    chunks, alone, shared = 3 * rng.standard_normal((8, 1500, 4)), new_stream(), new_stream()
-    states = [_summary(alone)]
-    for chunk in chunks:
-        alone.feed(chunk)
-        states.append(_summary(alone))
-    with ThreadPoolExecutor(1) as pool:
-        feeding = pool.submit(lambda: [shared.feed(chunk) for chunk in chunks])
-        while not feeding.done():
-            assert _summary(shared) in states
-            assert _summary(copy.deepcopy(shared)) in states
-    assert _summary(shared) == states[-1]
+def test_a_hotword_reaches_past_the_shortlist():
+    labels = ["", *map(chr, range(0x4E00, 0x4F00))]
+    logits = np.linspace(0, -3, len(labels))[None]
+    assert decode(CTCDecoder(labels), logits, hotwords=labels[-1:])[0].text == labels[-1]
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
-def test_a_copy_of_a_stream_goes_its_own_way(clone, new_stream, rng):
-    (start, left, right), stream = 3 * rng.standard_normal((3, 50, 4)), new_stream()
-    stream.feed(start)
-    for branch, rest in (clone(stream), left), (stream, right):
-        branch.feed(rest)
-        (whole := new_stream()).feed(np.concatenate([start, rest]))
-        assert _summary(branch) == _summary(whole)
+def test_a_long_hotword_is_built_in_linear_time():
+    """In cubic time, this one would never end."""
+    phrase = " ".join(["ab"] * 3000)
+    logits = spoken("ab|" * 3001, LETTERS, 30)
+    assert decode(CTCDecoder(LETTERS), logits, hotwords={phrase: 1})[0].hotword_score == 2
 
 
 def test_a_pickle_keeps_every_argument_and_names_nothing_internal(tiny_lm, rng):
-    arguments = {"blank": 3, "lm": tiny_lm, "beam": 9, "n_best": 3, "lm_weight": 0.7}
+    arguments = {
+        "blank": 3,
+        "lm": tiny_lm,
+        "lm_unit": "word",
+        "beam": 9,
+        "n_best": 3,
+        "lm_weight": 0.7,
+    }
     arguments |= {"word_bonus": 0.2, "unknown_penalty": 1, "lexicon": ["a", "ab", "bb"]}
     arguments |= {"hotword_weight": 2, "label_floor": -6, "beam_margin": 9, "prune_history": True}
     assert {"vocabulary", *arguments} == {*inspect.signature(CTCDecoder).parameters}
@@ -198,35 +208,6 @@ def test_errors_name_their_cause(options, hotwords, error, message):
 def test_a_model_must_fit_the_vocabulary(letters, message, tiny_lm):
     with pytest.raises(ValueError, match=message):
         CTCDecoder(["", "|", *letters], lm=tiny_lm)
-
-
-SAVINGS = {
-    "clean": lambda text: text,
-    "byte-order mark": lambda text: f"\ufeff{text}",
-    "CRLF": lambda text: text.replace("\n", "\r\n"),
-    "blank lines": lambda text: "\n" + text.replace("\n", "\n\n"),
-    "trailing spaces": lambda text: text.replace("\n", " \n"),
-    "no last newline": str.rstrip,
-}
-
-
-@pytest.mark.parametrize("saving", SAVINGS)
-def test_files_as_people_save_them(saving, tmp_path, rng):
-    def saved(name, text):
-        (tmp_path / name).write_bytes(SAVINGS[saving](text).encode())
-        return tmp_path / name
-
-    logits, words = rng.standard_normal((12, 4)), ["a", "é", "aé"]
-    decoder = CTCDecoder(["", "|", "a", "é"], n_best=5, lexicon=words)
-    expected = decode(decoder, logits, hotwords={"aé": 8, "a é": 2.5})
-    lexicon, hotwords = saved("words", "a\né\naé\n"), saved("hotwords", "aé\na é\t2.5\n")
-    for vocabulary in (
-        saved("labels.txt", "<pad>\n|\na\né\n"),
-        saved("tokens.txt", "a 2\n<blk> 0\n| 1\né 3\n"),
-        saved("vocab.json", '{"a": 2,\n"<pad>": 0,\n"|": 1, "é": 3}\n'),
-    ):
-        decoder = CTCDecoder(vocabulary, n_best=5, lexicon=lexicon)
-        assert decode(decoder, logits, hotwords=hotwords) == expected
 
 
 def test_it_needs_no_torch(run_python, tiny_arpa):

@@ -156,10 +156,11 @@ def _ngram_scores(_: Inputs) -> Any:
 
 
 def _decoder(make: Inputs) -> Any:
-    decoder = CTCDecoder(["", *"|abcde"], lm=_language_model(), beam=4)
+    decoder = CTCDecoder(["", *"|abcd", "ab"], lm=_language_model(), lm_unit="word", beam=4)
     logits, stream = make.rows(), decoder.stream(hotwords=["ab"])
     stream.feed(logits.values)
-    aligned = decoder.align(logits, ["a"] * len(logits))
+    stream.take_settled()
+    aligned = decoder.align(logits, ["ab"] * len(logits))
     return np.array([decoder(logits)[0][0].score, stream.hypotheses()[0].score, aligned[0].score])
 
 

@@ -1,7 +1,7 @@
 """From CTC scores to text, with a language model. It needs no torch."""
 
 from nopad.decoding.decoder import CTCDecoder, DecoderStream
-from nopad.decoding.error_rates import error_rate
+from nopad.decoding.error_rates import ErrorRate, error_rate
 from nopad.decoding.results import AlignedText, Transcript, Word
 from nopad.ngram.model import NgramModel
 
@@ -9,6 +9,7 @@ __all__ = [
     "AlignedText",
     "CTCDecoder",
     "DecoderStream",
+    "ErrorRate",
     "NgramModel",
     "Transcript",
     "Word",

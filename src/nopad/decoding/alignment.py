@@ -2,6 +2,7 @@
 
 The search is `ctc_align`'s, on scores with two changes. A separator between words may also stand
 wherever a blank may, as it does when decoding. A class is added for the wildcard.
+Where labels can spell a text in several ways, a search among those comes first.
 """
 
 import math
@@ -9,6 +10,7 @@ import math
 import numpy as np
 
 from nopad.decoding.results import AlignedText, Word
+from nopad.decoding.spellings import LABEL, SOURCE, TARGET, graph_of, likeliest_path
 from nopad.decoding.vocabulary import Vocabulary
 from nopad.ops.ctc.cpu.viterbi import align_where_possible
 from nopad.tensors.arrays import HostArray
@@ -23,10 +25,12 @@ _COST_IN_SPEECH, _COST_IN_A_PAUSE = math.log(2), 1e-3
 def align_texts(
     vocabulary: Vocabulary, logits: HostArray, shape: Shape, texts: list[list[str]], wildcard: str
 ) -> list[AlignedText]:
-    spelt = [_spell(vocabulary, words, wildcard) for words in texts]
+    scores = _extended(vocabulary, logits)
+    each = zip(texts, np.split(scores, shape.offsets[1:-1]), strict=False)
+    spelt = [_spell(vocabulary, words, wildcard, frames) for words, frames in each]
     labels = [label for own, _, _ in spelt for label in own]
     cuts = Ragged.from_lengths(np.array(labels, np.int64), [len(own) for own, _, _ in spelt])
-    scores, label_shape = _extended(vocabulary, logits), shape_of("align", "labels", cuts)
+    label_shape = shape_of("align", "labels", cuts)
     (path, _, spans, _), problems = align_where_possible(
         scores, shape, cuts.values, label_shape, vocabulary.blank
     )
@@ -50,23 +54,17 @@ def align_texts(
 
 
 def _spell(
-    vocabulary: Vocabulary, words: list[str], wildcard: str
+    vocabulary: Vocabulary, words: list[str], wildcard: str, scores: HostArray
 ) -> tuple[list[int], list[tuple[int, int]], str | None]:
     """The labels, each word's first and last among them, and any problem."""
-    labels: list[int] = []
-    extents, any_label, space = [], len(vocabulary.pieces), vocabulary.ids.get(" ")
-    marks_starts = any(piece[:1] == " " != piece for piece in vocabulary.ids)
-    for word in words:
-        is_first = not labels or labels[-1] == any_label
-        # Subwords keep their mark at the start too. A separator is left to the blank.
-        own = [any_label] if word == wildcard else None
-        own = own or vocabulary.spell(word, is_first=is_first and not marks_starts)
-        if not own:
-            why = vocabulary.why_unspelt(word if is_first else f" {word}")
-            return [], [], f"{word!r} cannot be spelt: {why}"
-        extents.append((len(labels) + (own[0] == space), len(labels) + len(own) - 1))
-        labels += own
-    return labels, extents, None
+    graph = graph_of(vocabulary, words, wildcard)
+    if graph.unspelt is not None:
+        word = words[graph.unspelt]
+        return [], [], f"{word!r} cannot be spelt: {vocabulary.why_unspelt(word)}"
+    edges = likeliest_path(graph, scores, vocabulary.blank)
+    firsts = np.searchsorted(edges[:, TARGET] // 2, graph.offsets[:-1], "right")
+    lasts = np.searchsorted(edges[:, SOURCE] // 2, graph.offsets[1:]) - 1
+    return edges[:, LABEL].tolist(), [*zip(firsts.tolist(), lasts.tolist(), strict=True)], None
 
 
 def _extended(vocabulary: Vocabulary, logits: HostArray) -> HostArray:

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nopad.moved import public
 from nopad.ops.edit.cpu.edits import count_edits
 from nopad.tensors.arrays import HostArray
 
 
+@public("nopad.decoding")
 @dataclass(frozen=True)
 class ErrorRate:
     """The edits that turn references into hypotheses, and their share of the references' length."""

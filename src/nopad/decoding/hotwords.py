@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from nopad.decoding.scripts import phrase_symbols
+from nopad.decoding.spellings import graph_of
 from nopad.decoding.text_files import entries_of
 from nopad.decoding.vocabulary import Vocabulary
-from nopad.ops.beam.cpu.trie import OUTSIDE, ROOT, build_trie
-from nopad.ops.beam.cpu.words import NO_HOTWORDS, Hotwords
+from nopad.ops.beam.cpu.phrases import NO_HOTWORDS, Hotwords, link
+from nopad.ops.beam.cpu.trie import OUTSIDE, build_trie
 from nopad.tensors.errors import FormatError
 
 Phrases = Iterable[str] | Mapping[str, float] | os.PathLike[str] | None
@@ -56,38 +58,26 @@ def _read_line(op: str, path: object, line: str, usual: float) -> tuple[str, flo
 
 def find_unspelt(phrases: Iterable[str], vocabulary: Vocabulary) -> list[str]:
     def is_spelt(phrase: str) -> bool:
-        if vocabulary.ids.keys() >= {*phrase}:  # letter by letter, which is quick to see
+        if vocabulary.single_letters.issuperset(phrase):  # which is quick to see
             return True
-        words = enumerate(phrase.split())
-        return all(vocabulary.spell(word, is_first=at == 0) for at, word in words)
+        return graph_of(vocabulary, phrase.split()).unspelt is None
 
     return [phrase for phrase in phrases if not is_spelt(phrase)]
 
 
-def build_hotwords(weights: Mapping[str, float]) -> Hotwords:
+def build_hotwords(weights: Mapping[str, float], vocabulary: Vocabulary) -> Hotwords:
     if not weights:
         return NO_HOTWORDS
-    texts, values = [f"{phrase} " for phrase in weights], np.array([*weights.values()])
+    texts = [phrase_symbols(vocabulary.script, phrase) for phrase in weights]
     trie, nodes, offsets = build_trie(texts)
-    lengths, ends = np.diff(offsets), offsets[1:] - 1
+    values, lengths, ends = np.array([*weights.values()]), np.diff(offsets), offsets[1:] - 1
     gains, advances = np.zeros((2, len(trie.letters)))
     gains[nodes[ends]] = values
-    # The advance grows to the whole weight at the last letter, and the space turns it into a gain.
+    # The advance grows to the whole weight, and the last symbol turns it into a gain.
     depths = np.arange(len(nodes)) - np.repeat(offsets[:-1], lengths) + 1
-    shares = depths * np.repeat(values / (lengths - 1), lengths)
+    shares = depths * np.repeat(values / np.maximum(lengths - 1, 1), lengths)
     shares[ends] = 0
     np.maximum.at(advances, nodes, shares)
-
-    fallbacks = np.full(len(gains), OUTSIDE)
-    fallbacks[nodes[ends]] = ROOT
-    if any(" " in phrase for phrase in weights):
-        prefixes = (text[: end + 1] for text in texts for end in range(len(text)))
-        node_of = dict(zip(prefixes, nodes.tolist(), strict=True)) | {"": ROOT}
-        for prefix in sorted((prefix for prefix in node_of if " " in prefix), key=len):
-            suffix = prefix.partition(" ")[2]
-            while suffix not in node_of and " " in suffix:
-                suffix = suffix.partition(" ")[2]
-            node, fallback = node_of[prefix], node_of.get(suffix, OUTSIDE)
-            fallbacks[node], gains[node] = fallback, gains[node] + gains[fallback]
-            advances[node] = max(advances[node], advances[fallback])
-    return Hotwords(trie, fallbacks, gains, advances, float(gains.max()), float(advances.max()))
+    hotwords = Hotwords(trie, np.full(len(gains), OUTSIDE), gains, advances)
+    link(hotwords, vocabulary.script)
+    return hotwords._replace(most_gain=float(gains.max()), most_advance=float(advances.max()))

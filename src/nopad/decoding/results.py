@@ -2,12 +2,15 @@
 
 from typing import NamedTuple
 
+from nopad.decoding.subwords import readable
 from nopad.decoding.vocabulary import Vocabulary
+from nopad.moved import public
 from nopad.ops.beam.cpu.beam import Result
 from nopad.ops.beam.cpu.slots import LABEL, MASS_OF_ONE
 from nopad.tensors.arrays import HostArray
 
 
+@public("nopad.decoding")
 class Word(NamedTuple):
     """A word of a text, and where it was said.
 
@@ -23,6 +26,7 @@ class Word(NamedTuple):
     confidence: float
 
 
+@public("nopad.decoding")
 class Transcript(NamedTuple):
     """A decoded text, with its words and its scores, which are natural logarithms.
 
@@ -43,6 +47,7 @@ class Transcript(NamedTuple):
     hotword_score: float
 
 
+@public("nopad.decoding")
 class AlignedText(NamedTuple):
     """A known text, with the frames of its words.
 
@@ -69,10 +74,12 @@ def words_in(vocabulary: Vocabulary, marks: HostArray) -> list[Word]:
     for label, start, _, end, label_mass in marks.tolist():
         for at, part in enumerate(pieces[label].split(" ")):
             if at and text:
-                words.append(Word(text, first, last, mass / frames / MASS_OF_ONE))
+                words.append(Word(readable(text), first, last, mass / frames / MASS_OF_ONE))
                 text = ""
             if part:
                 if not text:
                     first, mass, frames = start, 0, 0
                 text, last, mass, frames = text + part, end, mass + label_mass, frames + end - start
-    return [*words, Word(text, first, last, mass / frames / MASS_OF_ONE)] if text else words
+    if text:
+        words.append(Word(readable(text), first, last, mass / frames / MASS_OF_ONE))
+    return words

@@ -2,6 +2,6 @@
 
 from nopad.compat.pyctcdecode.alphabet import Alphabet
 from nopad.compat.pyctcdecode.decoder import BeamSearchDecoderCTC, build_ctcdecoder
-from nopad.compat.pyctcdecode.language_model import LanguageModel
+from nopad.compat.pyctcdecode.language_model import LanguageModel, State
 
-__all__ = ["Alphabet", "BeamSearchDecoderCTC", "LanguageModel", "build_ctcdecoder"]
+__all__ = ["Alphabet", "BeamSearchDecoderCTC", "LanguageModel", "State", "build_ctcdecoder"]

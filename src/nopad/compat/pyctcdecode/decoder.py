@@ -18,9 +18,10 @@ from nopad.decoding.text_files import entries_of
 from nopad.decoding.vocabulary import Vocabulary
 from nopad.extras import require
 from nopad.ops.beam.cpu.beam import Result, search_batch
+from nopad.ops.beam.cpu.phrases import NO_HOTWORDS, Hotwords
 from nopad.ops.beam.cpu.slots import LABEL, Pruning
 from nopad.ops.beam.cpu.steps import Search
-from nopad.ops.beam.cpu.words import NO_HOTWORDS, NO_TEXT, Hotwords
+from nopad.ops.beam.cpu.words import NO_TEXT
 from nopad.ops.ctc.checks import are_probabilities
 from nopad.tensors.arrays import Array, HostArray, astype, dtype_name
 from nopad.tensors.checks import as_array, as_int
@@ -221,7 +222,7 @@ class BeamSearchDecoderCTC:
                 raise ValueError(
                     f"{_OP}: the hotword {word!r} cannot be spelt: {why}. Mend or remove it."
                 )
-            hotwords = build_hotwords(weights)
+            hotwords = build_hotwords(weights, self._vocabulary)
             self._latest = weights, hotwords
         return hotwords
 

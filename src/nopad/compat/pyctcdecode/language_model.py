@@ -200,5 +200,7 @@ def load_unigram_set_from_arpa(arpa_path: FilePath) -> set[str]:
 class State:
     """The model's context after a text, from which another may go on."""
 
+    __module__ = "nopad.compat.pyctcdecode"
+
     def __init__(self, model: NgramModel, context: list[int]) -> None:
         self.model, self.context = model, context

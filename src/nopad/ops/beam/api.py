@@ -3,17 +3,22 @@
 from typing import Any, NamedTuple
 
 from nopad.cpu.runtime import memory
+from nopad.moved import public
+from nopad.ops.beam import released
 from nopad.ops.beam.cpu.beam import Result, search_batch
 from nopad.ops.beam.cpu.slots import FRAME, LABEL, Pruning
 from nopad.ops.beam.cpu.steps import Search
 from nopad.ops.beam.cpu.stream import Stream
 from nopad.ops.ctc.checks import as_scores, refuse_probabilities
 from nopad.tensors.arrays import Array, HostArray, is_torch, to_host, to_torch
-from nopad.tensors.checks import as_int
+from nopad.tensors.checks import as_int, check_pickle_version
 from nopad.tensors.ragged import Ragged, check_ragged, shape_of
 from nopad.torch_bridge.forms import uncompiled
 
+_PICKLE_VERSION = 3  # the earlier ones are in `released`
 
+
+@public("nopad")
 class Hypothesis(NamedTuple):
     """One result of a beam search.
 
@@ -103,11 +108,19 @@ class CTCStream:
         """The best hypotheses so far. Later frames may change any part of them."""
         return to_hypotheses(self._stream.best(self._n_best), self._device)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if not isinstance(old := self._stream, Stream):
-            self._stream = Stream(Search(self._blank, Pruning(self._beam)))
-            self._stream.resume(old._beam, self.__dict__.pop("_classes"))
+    def __getstate__(self) -> tuple[int, dict[str, Any]]:
+        options = {"beam": self._beam, "n_best": self._n_best, "blank": self._blank}
+        device = None if self._device is None else str(self._device)
+        return _PICKLE_VERSION, {**options, "device": device, "search": self._stream.stored()}
+
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, dict):
+            state = _PICKLE_VERSION, released.migrate_ctc_stream(state)
+        version, stored = state
+        check_pickle_version("CTCStream", version, _PICKLE_VERSION)
+        self._beam, self._n_best, self._blank = stored["beam"], stored["n_best"], stored["blank"]
+        search, self._device = Search(self._blank, Pruning(self._beam)), stored["device"]
+        self._stream = Stream.from_stored(search, stored["search"])
 
 
 def as_widths(op: str, beam: int, n_best: int) -> tuple[int, int]:

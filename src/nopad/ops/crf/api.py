@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nopad.moved import public
 from nopad.ops.crf.constraints import SCHEMES, Constraints, split_tag
 from nopad.ops.crf.cpu.chain import Batch
 from nopad.ops.crf.cpu.search import nbest
@@ -30,6 +31,7 @@ from nopad.torch_bridge.forms import uncompiled
 _Scores = ArrayLike | None
 
 
+@public("nopad")
 class ScoredPath(NamedTuple):
     """One result of `crf_nbest`."""
 

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+from nopad.moved import public
 from nopad.tensors.arrays import HostArray
 
 
+@public("nopad")
 class Constraints(NamedTuple):
     """Scores of 0 for what is allowed and -inf for what is not, to add to a CRF's own."""
 

@@ -1,11 +1,13 @@
-"""The result of a forced alignment. Pickles name this module."""
+"""The result of a forced alignment."""
 
 from typing import NamedTuple
 
+from nopad.moved import public
 from nopad.tensors.arrays import Array
 from nopad.tensors.ragged import Ragged
 
 
+@public("nopad")
 class Alignment(NamedTuple):
     """The result of `ctc_align`.
 

@@ -7,6 +7,7 @@ state then only ever loses its last rows.
 from collections.abc import Sequence
 from typing import Any
 
+from nopad.moved import public
 from nopad.ops.sequence.items import as_batch, gather
 from nopad.tensors import offsets as plans
 from nopad.tensors.arrays import Array, HostArray
@@ -16,6 +17,7 @@ from nopad.tensors.shape import Shape
 from nopad.torch_bridge.forms import uncompiled
 
 
+@public("nopad")
 class RankTable:
     """The sequences of one level, longest first and with ties in their old order.
 

@@ -8,8 +8,7 @@ from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, allocate, entry
 from nopad.cpu.runtime.scheduler import Task, run, team_for
-from nopad.ops.beam.cpu import slots, steps, words
-from nopad.ops.beam.cpu.prefixes import Stream  # noqa: F401  (old pickles name it here)
+from nopad.ops.beam.cpu import reading, slots, steps, words
 from nopad.ops.beam.cpu.slots import ALIAS, PREVIOUS, TOTAL, Beam
 from nopad.ops.beam.cpu.steps import Search, log_add
 from nopad.ops.beam.cpu.words import NONE, SUMS
@@ -100,7 +99,7 @@ def report(beam: Beam, search: Search, found: Found, sequence: int, end: int) ->
             if beam.ranks[0, rank] < beam.ranks[0, 0] - search.pruning.margin:
                 return
             slot = beam.order[0, rank]
-            row = words.ended(search.scorer, readings, 2 * slot)
+            row = reading.ended(search.scorer, readings, 2 * slot)
             scores[0] = beam.scores[slot, _FROM_FRAMES]
             for part in range(SUMS):
                 scores[1 + part] = readings.sums[row, part]
@@ -120,26 +119,33 @@ def report(beam: Beam, search: Search, found: Found, sequence: int, end: int) ->
 def _end_texts(beam: Beam, scorer: words.Scorer) -> int:
     """Rank the beam's distinct texts as candidates, and return how many there are."""
     scores, readings, order, count = beam.scores, beam.readings, beam.order[0], 0
-    spare = slots.take_slot(beam)
+    contexts, by_labels = readings.contexts, scorer.model.unit == words.SUBWORDS
     slots.clear_table(beam)
     for rank in range(beam.counts[slots.SIZE]):
         slot = beam.members[rank]
-        row = words.ended(scorer, readings, 2 * slot)
+        row = reading.ended(scorer, readings, 2 * slot)
         if words.earned(readings, row) == -np.inf:
             continue
         beam.links[slot, ALIAS] = readings.places[row, words.TEXT]
-        first = slots.enter(beam, ALIAS, slot)
+        first = slot if by_labels else slots.enter(beam, ALIAS, slot)
         if first == slot:
-            contexts = readings.contexts
-            ending = words.model_score(scorer, contexts[row], scorer.model.end, contexts[2 * spare])
+            spare = contexts[len(contexts) - 1]
+            ending = words.model_score(scorer, contexts[row], scorer.model.end, spare)
             scores[slot, _FROM_FRAMES], scores[slot, _FROM_END] = scores[slot, TOTAL], ending
             order[count], count = slot, count + 1
         else:
             scores[first, _FROM_FRAMES] = log_add(scores[first, _FROM_FRAMES], scores[slot, TOTAL])
-    slots.free_slot(beam, spare)
     for at in range(count):
         slot = order[at]
-        earned = words.earned(readings, words.ended(scorer, readings, 2 * slot))
+        earned = words.earned(readings, reading.ended(scorer, readings, 2 * slot))
         beam.ranks[0, at] = scores[slot, _FROM_FRAMES] + scores[slot, _FROM_END] + earned
     slots.sort_candidates(beam.order, beam.ranks, count)
-    return count
+    kept = 0
+    for at in range(count):
+        slot = order[at]
+        # A text's spellings have different scores from a model of subwords, so its best stands.
+        is_new = not by_labels or slots.enter(beam, ALIAS, slot) == slot
+        if is_new and (at == 0 or not beam.links[slot, slots.REVIVED]):
+            order[kept], beam.ranks[0, kept] = slot, beam.ranks[0, at]
+            kept += 1
+    return kept

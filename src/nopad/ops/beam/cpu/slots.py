@@ -11,6 +11,7 @@ from numba import types
 
 from nopad.cpu.compiler.jit import inline, subroutine
 from nopad.cpu.compiler.tracing import Buffer, traced
+from nopad.ops.beam.cpu.shortlist import BEYOND_THE_WIDTH
 from nopad.ops.beam.cpu.words import NONE, PLACES, SUMS, Readings, Scorer, reads_text
 from nopad.ops.rows.cpu.softmax import padded
 from nopad.tensors.arrays import HostArray
@@ -20,12 +21,15 @@ from nopad.tensors.arrays import HostArray
 TOTAL, IN_BLANK, IN_LABEL, NEXT_TOTAL, NEXT_BLANK, NEXT_LABEL, HEAVIEST, BONUS = range(8)
 # The columns of `Beam.links`. ORIGIN is the mark behind HEAVIEST. KEY and ALIAS are hashes for the
 # table, and KEPT is how many frames there were when the prefix was last kept, or NONE.
-BEST_MARK, BLANK_MARK, LABEL_MARK, ORIGIN, LAST, KEY, ALIAS, PARENT_KEY, PARENT, KEPT = range(10)
+# REVIVED is 1 if all its paths went under the floor: see `endings`.
+BEST_MARK, BLANK_MARK, LABEL_MARK, ORIGIN, LAST, KEY, ALIAS, PARENT_KEY, PARENT = range(9)
+REVIVED, KEPT = 9, 10
 # The columns of `Beam.marks`. Only a search for text has END, and MASS: the summed probability.
 LABEL, FRAME, PREVIOUS, END, MASS = range(5)
 MASS_OF_ONE = 2.0**32
 # The entries of `Beam.counts`. The table's entries count from EPOCH, and lower ones are empty.
-SIZE, MARKS, FRAMES, SLOTS, SPARES, EPOCH = range(6)
+# TRIED counts the extensions of prefixes, as a measure of work.
+SIZE, MARKS, FRAMES, SLOTS, SPARES, EPOCH, TRIED = range(7)
 STAYED = -2  # as an ORIGIN: the paths were already in the label
 _SORTED_RUN = 32
 
@@ -35,6 +39,7 @@ class Pruning(NamedTuple):
     label_floor: float = -float("inf")  # a frame's less probable classes go, but for its best
     margin: float = float("inf")  # prefixes that are further behind the best go
     by_history: bool = False  # of prefixes that will earn the same, only the best stays
+    shortlists: bool = False  # see `shortlist`
 
 
 class Beam(NamedTuple):
@@ -45,6 +50,7 @@ class Beam(NamedTuple):
     members: HostArray  # the slots of the beam, best first
     spares: HostArray  # freed slots
     buckets: HostArray
+    shortlist: HostArray
     order: HostArray  # (2, 2 * width): the slots of this frame's candidates, and room to sort them
     ranks: HostArray  # likewise, their scores
     scores: HostArray
@@ -55,7 +61,9 @@ class Beam(NamedTuple):
 @inline
 def room_for(width: int, scorer: Scorer) -> int:
     """How many int64 hold all of a beam but its marks."""
-    return 16 + (90 + 6 * (PLACES + SUMS) + 3 * len(scorer.model.start)) * padded(width)
+    context = len(scorer.model.start)
+    fixed = 17 + BEYOND_THE_WIDTH + context + scorer.lexicon.longest
+    return fixed + (90 + 6 * (PLACES + SUMS) + 3 * context) * padded(width)
 
 
 @inline
@@ -68,11 +76,13 @@ def beam_in(room: HostArray, marks: HostArray, width: int, scorer: Scorer) -> Be
     buckets = 8
     while buckets < 6 * width:
         buckets *= 2
-    return _carve(room, marks, width, padded(width), buckets, len(scorer.model.start))
+    sizes = padded(width), buckets, len(scorer.model.start), scorer.lexicon.longest
+    return _carve(room, marks, width, sizes)
 
 
 @traced
-def _carve(room: Any, marks: Any, width: Any, size: Any, buckets: Any, context: Any) -> Beam:
+def _carve(room: Any, marks: Any, width: Any, sizes: Any) -> Beam:
+    size, buckets, context, longest = sizes
     address, whole, real, slots = room.address, types.int64, types.float64, 3 * width
 
     def take(dtype: Any, *shape: Any) -> Any:
@@ -89,6 +99,7 @@ def _carve(room: Any, marks: Any, width: Any, size: Any, buckets: Any, context: 
         take(whole, width),
         take(whole, slots),
         take(whole, buckets),
+        take(whole, width + BEYOND_THE_WIDTH),
         take(whole, 2, 2 * width),
         take(real, 2, 2 * width),
         take(real, slots, BONUS + 1),
@@ -96,7 +107,8 @@ def _carve(room: Any, marks: Any, width: Any, size: Any, buckets: Any, context: 
         Readings(
             take(whole, 2 * slots, PLACES),
             take(real, 2 * slots, SUMS),
-            take(types.int32, 2 * slots, context),
+            take(types.int32, 2 * slots + 1, context),
+            take(types.int32, longest + 1),
         ),
     )
 

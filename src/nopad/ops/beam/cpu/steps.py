@@ -16,7 +16,7 @@ from nopad.cpu.compiler.tracing import traced
 from nopad.cpu.runtime.scheduler import poll
 from nopad.cpu.simd import Vector, lanes, load, max_lanes, maximum, minimum, store, where
 from nopad.cpu.vecmath import exp_nonpositive, log
-from nopad.ops.beam.cpu import lightest, slots, words
+from nopad.ops.beam.cpu import endings, lightest, reading, shortlist, slots, words
 from nopad.ops.beam.cpu.slots import (
     ALIAS,
     BEST_MARK,
@@ -37,6 +37,7 @@ from nopad.ops.beam.cpu.slots import (
     ORIGIN,
     PARENT,
     PARENT_KEY,
+    REVIVED,
     SIZE,
     STAYED,
     TOTAL,
@@ -77,9 +78,9 @@ def restart(beam: Beam, scorer: Scorer) -> None:
     """Hold only the empty prefix."""
     beam.counts[:], beam.buckets[:], beam.scores[0], beam.links[0] = 0, NONE, 0, NONE
     beam.counts[SIZE] = beam.counts[slots.SLOTS] = 1
-    beam.members[0] = beam.links[0, KEY] = beam.links[0, KEPT] = 0
+    beam.members[0] = beam.links[0, KEY] = beam.links[0, KEPT] = beam.links[0, REVIVED] = 0
     beam.scores[0, IN_LABEL] = -np.inf
-    words.begin(scorer, beam.readings)
+    words.begin(scorer, beam.readings, 0)
 
 
 @inline
@@ -116,6 +117,8 @@ def _consume_stretch(beam: Beam, search: Search, logits: HostArray) -> None:
             return
         frame = _Frame(logits[at], shift, log_scale, min(search.pruning.label_floor, log_scale))
         _score_stays(beam, frame, search.blank)
+        if words.is_closed(search.scorer) and frame.floor > -np.inf:
+            endings.revive(beam, search.scorer, logits[at, search.blank] - shift + log_scale)
         if search.marks_lightest:
             lightest.choose_marks(beam, search.scorer.spellings, search.pruning.margin)
         _adopt(beam, search, frame, _gather_candidates(beam, search, frame))
@@ -198,12 +201,38 @@ def _gather_candidates(beam: Beam, search: Search, frame: _Frame) -> int:
         beam.order[0, count] = slot = beam.members[rank]
         count += not slots.rank_of(beam, slot) < bar
     bar = max(bar, max(worst if is_full else -np.inf, best - search.pruning.margin))
+    least, last = _least_tried(beam, search, frame)
     for first in range(0, len(logits), lanes(logits)):
-        top = _normalised(frame, max_lanes(load(logits, first, len(logits) - first, -np.inf)))
-        if top > -np.inf and (is_text or ceiling + top > bar):
+        peak = max_lanes(load(logits, first, len(logits) - first, -np.inf))
+        top = _normalised(frame, peak)
+        if top > -np.inf and (
+            _is_tried(peak, first, least, last) if is_text else ceiling + top > bar
+        ):
             for label in range(first, min(first + lanes(logits), len(logits))):
-                count, bar = _try_label(beam, search, (label, _emission(frame, label)), count, bar)
+                if _is_tried(logits[label], label, least, last):
+                    step = label, _emission(frame, label)
+                    count, bar = _try_label(beam, search, step, count, bar)
     return count
+
+
+@inline
+def _least_tried(beam: Beam, search: Search, frame: _Frame) -> tuple[float, int]:
+    """The lowest logit that is tried, and the last label that is tried with it."""
+    if not search.pruning.shortlists:
+        return -np.inf, int(NONE)
+    last = shortlist.last_listed(frame.logits, beam.shortlist)
+    # A hotword may make up for its whole weight in one label.
+    in_reach = frame.shift - search.scorer.hotwords.most_gain
+    return (
+        (in_reach, int(NONE))
+        if in_reach < frame.logits[last]
+        else (float(frame.logits[last]), last)
+    )
+
+
+@inline
+def _is_tried(logit: float, label: int, least: float, last: int) -> bool:
+    return logit > least or (logit == least and label <= last)
 
 
 @inline
@@ -223,7 +252,7 @@ def _try_label(
             order[count], count = slot, count + 1
             bar = max(bar, slots.rank_of(beam, slot) - search.pruning.margin)
             if count == len(order):
-                count, bar = search.pruning.width, max(bar, _make_room(beam))
+                count, bar = search.pruning.width, max(bar, _make_room(beam, scorer))
     return count, bar
 
 
@@ -252,13 +281,9 @@ def _extend(beam: Beam, scorer: Scorer, parent: int, step: tuple[int, float], ba
     """Add a label to a prefix. Return the slot of the result, if that is new and beats `bar`."""
     scores, links, (label, emission) = beam.scores, beam.links, step
     score, mark = _source(beam, parent, label)
-    score, slot, bonus, before = score + emission, slots.take_slot(beam), 0.0, links[parent, KEY]
-    if reads_text(scorer):
-        readings = beam.readings
-        words.extend(scorer, readings, parent, label, slot)
-        bonus = words.earned(readings, 2 * slot) + words.outlook(scorer, readings, 2 * slot)
-        before = ~readings.places[2 * slot, words.TEXT]  # apart from the hashes of longer texts
-    key = extended_hash(before, label)
+    score, slot = score + emission, slots.take_slot(beam)
+    bonus, key = read_label(beam, scorer, parent, label, slot)
+    beam.counts[slots.TRIED] += 1
     known, bucket = slots.look_up(beam, KEY, key)
     if known == NONE and score + bonus > bar:
         beam.buckets[bucket] = beam.counts[slots.EPOCH] + slot
@@ -267,6 +292,7 @@ def _extend(beam: Beam, scorer: Scorer, parent: int, step: tuple[int, float], ba
         links[slot, ORIGIN] = links[slot, BEST_MARK] = mark
         links[slot, LAST], links[slot, KEY], links[slot, KEPT] = label, key, NONE
         links[slot, PARENT], links[slot, PARENT_KEY] = parent, links[parent, KEY]
+        links[slot, REVIVED] = links[parent, REVIVED]
         return slot
     slots.free_slot(beam, slot)
     if known != NONE and links[known, PARENT] != parent:  # other labels spell the same text
@@ -278,11 +304,26 @@ def _extend(beam: Beam, scorer: Scorer, parent: int, step: tuple[int, float], ba
 
 
 @inline
-def _cut(beam: Beam, count: int) -> int:
+def read_label(beam: Beam, scorer: Scorer, parent: int, label: int, slot: int) -> tuple[float, int]:
+    """Give `slot` the reading of a prefix with one more label. Return its BONUS and its KEY."""
+    readings, bonus, before = beam.readings, 0.0, beam.links[parent, KEY]
+    if reads_text(scorer):
+        reading.extend(scorer, readings, parent, label, slot)
+        bonus = words.earned(readings, 2 * slot) + words.outlook(scorer, readings, 2 * slot)
+        if scorer.model.unit != words.SUBWORDS:  # which tells the spellings of a text apart
+            # The inverse keeps it apart from the hashes of longer texts.
+            before = ~readings.places[2 * slot, words.TEXT] ^ readings.places[2 * slot, words.BYTES]
+    return bonus, extended_hash(before, label)
+
+
+@inline
+def _cut(beam: Beam, scorer: Scorer, count: int) -> int:
     """Keep the best candidates. The beam's own slots are still needed, as parents."""
     for at in range(count):
         beam.ranks[0, at] = slots.rank_of(beam, beam.order[0, at])
     slots.sort_candidates(beam.order, beam.ranks, count)
+    if words.is_closed(scorer):
+        endings.keep_one(beam, scorer, count)
     for at in range(len(beam.members), count):
         if beam.links[beam.order[0, at], KEPT] == NONE:
             slots.free_slot(beam, beam.order[0, at])
@@ -290,9 +331,9 @@ def _cut(beam: Beam, count: int) -> int:
 
 
 @subroutine
-def _make_room(beam: Beam) -> float:
+def _make_room(beam: Beam, scorer: Scorer) -> float:
     """Return the score that further candidates must beat."""
-    count = _cut(beam, beam.order.shape[1])
+    count = _cut(beam, scorer, beam.order.shape[1])
     _enter_members(beam)
     for at in range(count):
         slots.enter(beam, KEY, beam.order[0, at])
@@ -303,11 +344,14 @@ def _make_room(beam: Beam) -> float:
 def _adopt(beam: Beam, search: Search, frame: _Frame, count: int) -> None:
     """Make the best candidates the beam."""
     scores, links, counts, order = beam.scores, beam.links, beam.counts, beam.order[0]
-    count, size = _cut(beam, count), 0
+    count, size = _cut(beam, search.scorer, count), 0
+    ending = endings.first(beam, search.scorer, count) if words.is_closed(search.scorer) else NONE
     slots.clear_table(beam)
     for at in range(count):
         slot, rank = order[at], beam.ranks[0, at]
-        stays = rank > -np.inf and rank >= beam.ranks[0, 0] - search.pruning.margin
+        stays = rank > -np.inf and (
+            rank >= beam.ranks[0, 0] - search.pruning.margin or at == ending
+        )
         if stays and search.pruning.by_history:
             links[slot, ALIAS] = words.future_hash(beam.readings, 2 * slot, links[slot, LAST])
             stays = slots.enter(beam, ALIAS, slot) == slot

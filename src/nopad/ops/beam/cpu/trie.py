@@ -41,6 +41,14 @@ def build_trie(texts: Sequence[str]) -> tuple[Trie, HostArray, HostArray]:
     return Trie(children.astype(np.int32), letters.astype(np.int32)), nodes, offsets
 
 
+NO_TEXTS = build_trie([])[0]
+
+
+def parents_in(trie: Trie) -> HostArray:
+    nodes = np.arange(len(trie.letters), dtype=np.int32)
+    return np.concatenate([np.zeros(ROOT + 1, np.int32), np.repeat(nodes, np.diff(trie.children))])
+
+
 @inline
 def child_of(trie: Trie, node: int, letter: int) -> int:
     at = int(trie.children[node])

@@ -12,14 +12,16 @@ import numpy as np
 from nopad.cpu.compiler.jit import inline, subroutine
 from nopad.cpu.compiler.tracing import traced
 from nopad.ngram.tables import NO_NGRAMS, Ngrams, score_word
-from nopad.ops.beam.cpu.trie import OUTSIDE, ROOT, Trie, build_trie, child_of
+from nopad.ops.beam.cpu.phrases import NO_HOTWORDS, Hotwords
+from nopad.ops.beam.cpu.trie import NO_TEXTS, ROOT, Trie
 from nopad.tensors.arrays import HostArray
 
 NONE = -1
-SPACE = ord(" ")
+WORDS, CHARACTERS, SUBWORDS = range(3)  # what a model is of
 UNLISTED, BEGINS_A_WORD, IS_A_WORD = range(3)
 # The columns of `Readings.places`. The first two are hashes, of the text and of its open word.
-TEXT, SPELLING, LETTERS, NODE, HOT_NODE = range(PLACES := 5)
+# LETTERS is 0 only at the start and after a space. For the last two, see `reading`.
+TEXT, SPELLING, LETTERS, NODE, HOT_NODE, STAGE, BYTES = range(PLACES := 7)
 # The columns of `Readings.sums`, which count ended words only.
 FROM_MODEL, FROM_WORDS, FROM_HOTWORDS = range(SUMS := 3)
 USUAL_LETTERS = 6  # an unlisted word looks worse for each letter beyond these
@@ -32,21 +34,28 @@ class Spellings(NamedTuple):
     letters: HostArray
     offsets: HostArray
     spaces: HostArray  # how many each label has
+    breaks: HostArray  # how many of its letters may end a word
+    script: HostArray  # see `letters`
 
 
 class Lexicon(NamedTuple):
     """The arrays have an entry for each node."""
 
     trie: Trie
+    parents: HostArray
     kinds: HostArray  # UNLISTED, BEGINS_A_WORD or IS_A_WORD
-    ids: HostArray  # in the model
+    ids: HostArray  # in a model of words, or NONE
     outlooks: HostArray  # the log10 probability that stands in for a word until it ends
+    longest: int = 0
 
 
 class Model(NamedTuple):
     ngrams: Ngrams
     start: HostArray  # a state; of length 0 if there is no model
     end: int  # the word that is scored after the last, or NONE
+    unit: int = WORDS
+    ids: HostArray = np.zeros(0, np.int32)  # by letter or by label. NONE is passed over
+    unknown: int = NONE
 
 
 class Weights(NamedTuple):
@@ -55,17 +64,8 @@ class Weights(NamedTuple):
     unlisted: float = 0.0  # added to `word`; -inf closes the lexicon
     unlisted_outlook: float = 0.0  # it stands in for such a word until it ends
     long_outlook: float = 0.0  # added to that, for each unusual letter
-
-
-class Hotwords(NamedTuple):
-    """An Aho-Corasick automaton of phrases that end in a space, and start where words do."""
-
-    trie: Trie
-    fallbacks: HostArray  # the node of the longest suffix that also begins a phrase
-    gains: HostArray  # the weights of the phrases that end here
-    advances: HostArray  # lent to an unfinished phrase, to keep it in the beam
-    most_gain: float
-    most_advance: float
+    unit: float = 0.0  # for each character or subword of a model of those
+    unknown_unit: float = 0.0  # added to that
 
 
 class Scorer(NamedTuple):
@@ -79,20 +79,26 @@ class Scorer(NamedTuple):
 class Readings(NamedTuple):
     places: HostArray
     sums: HostArray
-    contexts: HostArray  # the model's states
+    contexts: HostArray  # the model's states, and a spare row
+    open_text: HostArray  # room for the longest word and one more letter
 
 
-_EMPTY = build_trie([])[0]
-NO_LEXICON = Lexicon(_EMPTY, np.zeros(2, np.int8), np.zeros(2, np.int32), np.zeros(2, np.float32))
+_NO_NODES, _NO_LABELS = np.zeros(2, np.int32), np.zeros(0, np.int64)
+NO_LEXICON = Lexicon(NO_TEXTS, _NO_NODES, np.zeros(2, np.int8), _NO_NODES, np.zeros(2, np.float32))
 NO_MODEL = Model(NO_NGRAMS, np.zeros(0, np.int32), NONE)
-NO_HOTWORDS = Hotwords(_EMPTY, np.zeros(2, np.int64), np.zeros(2), np.zeros(2), 0.0, 0.0)
-_NO_SPELLINGS = Spellings(np.zeros(0, np.int32), np.zeros(1, np.int64), np.zeros(0, np.int64))
+_NO_SPELLINGS = Spellings(_NO_NODES, np.zeros(1, np.int64), _NO_LABELS, _NO_LABELS, _NO_NODES)
 NO_TEXT = Scorer(_NO_SPELLINGS, NO_LEXICON, NO_MODEL, Weights(), NO_HOTWORDS)
 
 
 @inline
 def reads_text(scorer: Scorer) -> bool:
     return len(scorer.spellings.spaces) > 0
+
+
+@inline
+def is_closed(scorer: Scorer) -> bool:
+    """Whether only the lexicon's words are allowed."""
+    return scorer.weights.unlisted == -np.inf
 
 
 @traced
@@ -105,41 +111,13 @@ def extended_hash(prefix: Any, item: Any) -> Any:
 
 
 @inline
-def begin(scorer: Scorer, readings: Readings) -> None:
-    """Give slot 0 the empty text."""
-    places, sums, contexts = readings
-    places[0], sums[0] = 0, 0
-    places[0, NODE] = places[0, HOT_NODE] = ROOT
+def begin(scorer: Scorer, readings: Readings, slot: int) -> None:
+    """Give a slot the empty text."""
+    (places, sums, contexts, _), row = readings, 2 * slot
+    places[row], sums[row] = 0, 0
+    places[row, NODE] = places[row, HOT_NODE] = ROOT
     for at in range(contexts.shape[1]):
-        contexts[0, at] = scorer.model.start[at]
-
-
-@inline
-def extend(scorer: Scorer, readings: Readings, source: int, label: int, slot: int) -> None:
-    """Give `slot` the reading of the slot `source`, followed by `label`."""
-    (letters, offsets, _), places, row = scorer.spellings, readings.places, 2 * source
-    for at in range(offsets[label], offsets[label + 1]):
-        letter = int(letters[at])
-        if letter == SPACE:
-            row = ended(scorer, readings, row)
-            continue
-        row = _moved(readings, row, 2 * slot)
-        places[row, TEXT] = extended_hash(places[row, TEXT], letter)
-        places[row, SPELLING] = extended_hash(places[row, SPELLING], letter)
-        places[row, LETTERS] += 1
-        places[row, NODE] = child_of(scorer.lexicon.trie, places[row, NODE], letter)
-        places[row, HOT_NODE] = _follow(scorer.hotwords, places[row, HOT_NODE], letter)
-    _moved(readings, row, 2 * slot)
-
-
-@inline
-def ended(scorer: Scorer, readings: Readings, row: int) -> int:
-    """The row that has this reading with no word open."""
-    if readings.places[row, LETTERS] == 0:
-        return row
-    if readings.places[row + 1, LETTERS] == NONE:
-        _end_word(scorer, readings, row)
-    return row + 1
+        contexts[row, at] = scorer.model.start[at]
 
 
 @inline
@@ -163,17 +141,23 @@ def outlook(scorer: Scorer, readings: Readings, row: int) -> float:
 
 @inline
 def most_added(scorer: Scorer, label: int) -> float:
-    """A bound on how far `label` can lift earnings and outlook above the earnings before it."""
-    hotwords, weights = scorer.hotwords, scorer.weights
+    """How far `label` may lift earnings and outlook above the earnings before it.
+
+    It is a bound, unless the label also ends words that were waiting to be cut.
+    """
+    hotwords, weights, spellings = scorer.hotwords, scorer.weights, scorer.spellings
     per_word = max(weights.word + max(weights.unlisted, 0.0), 0.0) + hotwords.most_gain
-    outlook = max(hotwords.most_advance, weights.unlisted_outlook)
-    return outlook + scorer.spellings.spaces[label] * per_word
+    lift = max(hotwords.most_advance, weights.unlisted_outlook) + spellings.breaks[label] * per_word
+    if weights.unit > 0:
+        letters = spellings.offsets[label + 1] - spellings.offsets[label]
+        lift += weights.unit * (letters + 1 if scorer.model.unit == CHARACTERS else 1)
+    return lift
 
 
 @inline
 def future_hash(readings: Readings, row: int, seed: int) -> int:
     """Readings that share it earn the same from here on."""
-    places, _, contexts = readings
+    places, _, contexts, _ = readings
     key = extended_hash(extended_hash(places[row, SPELLING], places[row, HOT_NODE]), seed)
     for at in range(contexts.shape[1]):
         key = extended_hash(key, int(contexts[row, at]))
@@ -186,43 +170,3 @@ def model_score(scorer: Scorer, context: HostArray, word: int, following: HostAr
         return 0.0
     score = float(score_word(scorer.model.ngrams, context, word, following))
     return scorer.weights.model * max(score, _LEAST_LOG)
-
-
-@inline
-def _moved(readings: Readings, source: int, row: int) -> int:
-    places, sums, contexts = readings
-    if source != row:
-        for at in range(PLACES):
-            places[row, at] = places[source, at]
-        for at in range(SUMS):
-            sums[row, at] = sums[source, at]
-        for at in range(contexts.shape[1]):
-            contexts[row, at] = contexts[source, at]
-        places[row + 1, LETTERS] = NONE
-    return row
-
-
-@inline
-def _follow(hotwords: Hotwords, node: int, letter: int) -> int:
-    while node != OUTSIDE:
-        child = child_of(hotwords.trie, node, letter)
-        if child != OUTSIDE:
-            return child
-        node = hotwords.fallbacks[node]
-    return ROOT if letter == SPACE else OUTSIDE
-
-
-@subroutine
-def _end_word(scorer: Scorer, readings: Readings, row: int) -> None:
-    (places, sums, contexts), (_, lexicon, _, weights, hotwords) = readings, scorer
-    node, hot, after = places[row, NODE], _follow(hotwords, places[row, HOT_NODE], SPACE), row + 1
-    from_model = model_score(scorer, contexts[row], int(lexicon.ids[node]), contexts[after])
-    bonus = weights.word + (0.0 if lexicon.kinds[node] == IS_A_WORD else weights.unlisted)
-    sums[after, FROM_MODEL] = sums[row, FROM_MODEL] + from_model
-    sums[after, FROM_WORDS] = sums[row, FROM_WORDS] + bonus
-    sums[after, FROM_HOTWORDS] = sums[row, FROM_HOTWORDS] + hotwords.gains[hot]
-    while hot != ROOT and hotwords.trie.children[hot] == hotwords.trie.children[hot + 1]:
-        hot = hotwords.fallbacks[hot]  # a finished phrase has no bearing on the future
-    places[after, TEXT] = extended_hash(places[row, TEXT], SPACE)
-    places[after, SPELLING] = places[after, LETTERS] = 0
-    places[after, NODE], places[after, HOT_NODE] = ROOT, hot
