@@ -1,7 +1,5 @@
 from functools import partial
 
-import numpy as np
-
 import nopad
 from nopad import Ragged
 from tests.ops.ctc import reference
@@ -45,12 +43,6 @@ def bad_labelled(logits, labels, blank=0):
     yield (logits, labels.with_values(labels.values / 2)), TypeError, "labels must hold integers"
 
 
-def bad_pairs(hypotheses, references):
-    yield (hypotheses.values, references), TypeError, "hypotheses must be a Ragged"
-    yield (hypotheses, references[1:]), ValueError, "7 sequences, but references has 6"
-    yield (hypotheses, references.with_values(references.values[:, None])), ValueError, "shape"
-
-
 ENTRIES = [
     Operator(
         "ctc_loss",
@@ -82,14 +74,6 @@ ENTRIES = [
         reference.greedy_decode,
         lambda rng, lengths: (random_logits(rng, lengths),),
         bad_logits,
-        differentiable=False,
-    ),
-    Operator(
-        "edit_distance",
-        nopad.edit_distance,
-        reference.edit_distance,
-        lambda rng, lengths: tuple(random_labels(rng, n, 4) for n in (lengths, np.flip(lengths))),
-        bad_pairs,
         differentiable=False,
     ),
 ]

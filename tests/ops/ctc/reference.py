@@ -90,38 +90,6 @@ def greedy_decode(logits, blank=0):
     return Ragged.from_lengths(labels, [len(labels) for labels in spelled])
 
 
-def edit_distance(hypotheses, references):
-    distances = []
-    for ours, theirs in zip(hypotheses, references, strict=True):
-        row = list(range(len(theirs) + 1))
-        for i, token in enumerate(ours.tolist(), 1):
-            above, row = row, [i]
-            for j, other in enumerate(theirs.tolist()):
-                row.append(min(row[j] + 1, above[j + 1] + 1, above[j] + (token != other)))
-        distances.append(row[-1])
-    return np.array(distances, np.int64)
-
-
-def beam_search(scores, beam, blank=0):
-    """Return `(labels, score)`, best first. Every extension is tried before the beam is cut."""
-    kept = {(): (0.0, -np.inf)}
-    for frame in scores:
-        grown = defaultdict(lambda: np.full(2, -np.inf))
-        for prefix, (in_blank, in_label) in kept.items():
-            either = np.logaddexp(in_blank, in_label)
-            moves = [(prefix, 0, either + frame[blank])]
-            if prefix:
-                moves.append((prefix, 1, in_label + frame[prefix[-1]]))
-            for label in set(range(len(frame))) - {blank}:
-                source = in_blank if prefix[-1:] == (label,) else either
-                moves.append(((*prefix, label), 1, source + frame[label]))
-            for target, ending, score in moves:
-                grown[target][ending] = np.logaddexp(grown[target][ending], score)
-        ranked = sorted(grown.items(), key=lambda item: -np.logaddexp(*item[1]))
-        kept = {prefix: ends for prefix, ends in ranked[:beam] if max(ends) > -np.inf}
-    return [(prefix, np.logaddexp(*ends)) for prefix, ends in kept.items()]
-
-
 def ctc_align(logits, labels, blank=0):
     """Return the path, scores, spans and confidences. There must be no ties."""
     path, totals, spans, confidences = [], [], [], []

@@ -5,8 +5,9 @@ from scipy.special import logsumexp
 
 import nopad
 from nopad import Ragged
+from tests.ops.beam.reference import beam_search
 from tests.ops.ctc import reference
-from tests.ops.ctc.entries import bad_logits, random_labels, random_logits
+from tests.ops.ctc.entries import bad_logits, random_logits
 
 
 def plain(hypotheses):
@@ -17,28 +18,6 @@ def assert_ranked_as(hypotheses, expected):
     assert [tuple(found.labels) for found in hypotheses] == [labels for labels, _ in expected]
     scores = [found.score for found in hypotheses]
     np.testing.assert_allclose(scores, [score for _, score in expected], rtol=1e-11, atol=1e-11)
-
-
-@pytest.mark.parametrize("classes", [1, 3, 16, 37])
-def test_greedy_follows_argmax_on_ties_and_nan(classes, rng):
-    values = rng.choice(
-        [-np.inf, 0, 1, np.inf, np.nan], (90, classes), p=[0.6, 0.2, 0.14, 0.03, 0.03]
-    )
-    logits = Ragged(values.astype(np.float32), [0, 1, 3], [0, 40, 40, 90])
-    decoded = nopad.ctc_greedy_decode(logits, blank=classes - 1)
-    expected = reference.greedy_decode(logits.with_lod(logits.offsets), classes - 1)
-    assert decoded.values.tolist() == expected.values.tolist()
-    assert [level.tolist() for level in decoded.lod] == [[0, 1, 3], expected.offsets.tolist()]
-
-
-def test_edit_distance_across_stripes(rng, treat_as_long):
-    sizes = [0, 1, 63, 64, 65, 128, 200]
-    pair = [random_labels(rng, n, 4) for n in (np.repeat(sizes, 7), np.tile(sizes, 7))]
-    pair = [tokens.with_values((tokens.values - 2) << 61) for tokens in pair]
-    expected = reference.edit_distance(*pair).tolist()
-    assert nopad.edit_distance(*pair).tolist() == expected
-    treat_as_long()
-    assert nopad.edit_distance(*pair).tolist() == expected
 
 
 @pytest.mark.parametrize("blank", range(3))
@@ -60,7 +39,7 @@ def test_a_narrow_beam_equals_the_plain_search(beam, classes, scale, rng):
     logits = logits.with_values(scale * logits.values)
     searched = nopad.ctc_beam_search(logits, beam=beam, n_best=beam)
     for scores, hypotheses in zip(logits, searched, strict=True):
-        assert_ranked_as(hypotheses, reference.beam_search(reference.log_softmax(scores), beam))
+        assert_ranked_as(hypotheses, beam_search(reference.log_softmax(scores), beam))
         for found in hypotheses:
             assert (np.diff([-1, *found.frames, len(scores)]) > 0).all()
 
@@ -95,10 +74,10 @@ def test_a_stream_keeps_no_memory_for_silence(rng):
     assert len(stream._stream._marks) < 1000
 
 
-def test_threads_and_polls_change_no_bit(rng, treat_as_long):
+def test_threads_and_polls_change_no_bit(rng, use_threads, polls):
     logits = random_logits(rng, rng.integers(0, 60, 9))
     expected = [plain(nopad.ctc_beam_search(logits[i : i + 1], n_best=3)[0]) for i in range(9)]
-    treat_as_long()
+    use_threads(3)
     assert [plain(found) for found in nopad.ctc_beam_search(logits, n_best=3)] == expected
 
 
