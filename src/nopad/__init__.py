@@ -72,7 +72,6 @@ _LAZY_NAMES = {
     "nopad.ops.ctc.api": ["ctc_align", "ctc_greedy_decode", "ctc_loss"],
     "nopad.ops.edit.api": ["edit_distance"],
     "nopad.ops.dot.api": ["dot", "to_format"],
-    "nopad.ops.beam.api": ["CTCStream", "ctc_beam_search"],
     "nopad.ops.linear.frozen": ["FrozenLinear"],
     "nopad.ops.beam.api": ["CTCStream", "Hypothesis", "ctc_beam_search"],
     "nopad.ops.rnn.frozen": ["FrozenRNN"],

@@ -1,6 +1,6 @@
 """`LSTM`, `GRU` and `RNN`: torch's modules in all but their kernels, and for `Ragged` too."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,8 +19,12 @@ from nopad.tensors.ragged import Ragged, trusted
 from nopad.torch_bridge.forms import uncompiled, unless_exported, unless_traced
 from nopad.torch_bridge.internals import detach_flat_weights
 
+_Input = TypeVar("_Input", Tensor, Ragged[Tensor], PackedSequence)
+_State = TypeVar("_State")
+_Pair = tuple[Tensor, Tensor]
 
-class _Recurrent(Layer, torch.nn.RNNBase):
+
+class _Recurrent(Layer, torch.nn.RNNBase, Generic[_State]):
     """Torch's base class makes and initialises the parameters. Dynamo refuses its subclasses."""
 
     def __init__(self, mode: str, options: dict[str, Any], *args: Any, **kwargs: Any) -> None:
@@ -92,10 +96,13 @@ class _Recurrent(Layer, torch.nn.RNNBase):
         # Looked up on each call, so that pruning, parametrisations and weight dropout are seen.
         return {name: getattr(self, name) for name in self._weight_names}
 
-    def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
+    def forward(self, input: _Input, hx: _State | None = None) -> tuple[_Input, _State]:
         """Run a `Ragged`, a `PackedSequence` or a dense tensor. The output is of the same kind."""
         y, _, state = self._run(input, hx, False)
         return y, state
+
+    if TYPE_CHECKING:
+        __call__ = forward
 
     def freeze(self, *, precision: str = "full") -> FrozenRNN:
         """A `FrozenRNN` with a copy of the present weights, no dropout, and that `precision`."""
@@ -202,7 +209,7 @@ def _unpacking(sizes: Tensor, order: Tensor | None) -> tuple[Array, Tensor]:
     return cuts, torch.from_numpy(rows)
 
 
-class LSTM(_Recurrent):
+class LSTM(_Recurrent[_Pair]):
     """`torch.nn.LSTM`, with the keyword options of docs/rnn.md.
 
     Example:
@@ -226,19 +233,19 @@ class LSTM(_Recurrent):
         dropout: float = 0.0,
         bidirectional: bool = False,
         proj_size: int = 0,
-        device: Any = None,
-        dtype: Any = None,
+        device: torch.types.Device = None,
+        dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
         shape = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
         super().__init__("lstm", options, *shape, proj_size, device, dtype)
 
-    def with_cells(self, input: Any, state: Any = None) -> tuple[Any, Any, Any]:
+    def with_cells(self, input: _Input, state: _Pair | None = None) -> tuple[_Input, _Input, _Pair]:
         """As a call, but return `(y, cells, state)`, with the last layer's c at every step."""
         return self._run(input, state, True)
 
 
-class GRU(_Recurrent):
+class GRU(_Recurrent[Tensor]):
     """`torch.nn.GRU`, with the keyword options of docs/rnn.md."""
 
     __module__ = "nopad.nn"
@@ -252,15 +259,15 @@ class GRU(_Recurrent):
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
-        device: Any = None,
-        dtype: Any = None,
+        device: torch.types.Device = None,
+        dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
         shape = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
         super().__init__("gru", options, *shape, device=device, dtype=dtype)
 
 
-class RNN(_Recurrent):
+class RNN(_Recurrent[Tensor]):
     """`torch.nn.RNN`, with the keyword options of docs/rnn.md."""
 
     __module__ = "nopad.nn"
@@ -275,8 +282,8 @@ class RNN(_Recurrent):
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
-        device: Any = None,
-        dtype: Any = None,
+        device: torch.types.Device = None,
+        dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
         check_choice("RNN", "nonlinearity", nonlinearity, ("tanh", "relu"))

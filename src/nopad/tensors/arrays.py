@@ -46,6 +46,7 @@ ArrayT = TypeVar("ArrayT", bound=Array)
 
 ArrayLike: TypeAlias = Array | Sequence[Any]
 HostArray: TypeAlias = NDArray[Any]
+Host: TypeAlias = HostArray | Sequence[Any]
 
 # NumPy takes microseconds to spell a dtype's name.
 _COMMON_DTYPES = {np.dtype(name): name for name in ("float32", "float64", "int32", "int64")}

@@ -45,7 +45,11 @@ def dot(
         usual = "row_sparse"
     stype = forward_stype or usual
 
-    options = {"transpose_a": transpose_a, "transpose_b": transpose_b, "sparse_grad": sparse_grad}
+    options: Any = {
+        "transpose_a": transpose_a,
+        "transpose_b": transpose_b,
+        "sparse_grad": sparse_grad,
+    }
     result = multiply(lhs, rhs, out_format=_FORMATS[stype], **options)
     # nopad differentiates stored entries alone. MXNet also differentiates the rows that an
     # operand lacks and the zeros that a result drops, for which it too computes densely.
@@ -56,8 +60,8 @@ def dot(
     from nopad.compat.autograd import StoredAs
 
     pairs = zip((lhs, rhs), lacks_rows, strict=True)
-    whole = [x.to_dense(masked_grad=False) if lacks else x for x, lacks in pairs]
-    return StoredAs.apply(multiply(*whole, out_format="dense", **options), result.detach())
+    a, b = [x.to_dense(masked_grad=False) if lacks else x for x, lacks in pairs]
+    return StoredAs.apply(multiply(a, b, out_format="dense", **options), result.detach())
 
 
 def cast_storage(data: Any, stype: str, *, name: str | None = None) -> Any:

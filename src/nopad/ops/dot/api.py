@@ -1,20 +1,72 @@
 """`dot` and `to_format`: shapes, dtypes, and which entries a result stores."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
 
 from nopad.ops.dot import storage
 from nopad.ops.dot.product import multiply
 from nopad.ops.dot.storage import Block
 from nopad.ops.rows.api import look_up
-from nopad.tensors.arrays import Array, astype, dtype_name, is_torch
+from nopad.tensors.arrays import Array, Host, HostArray, astype, dtype_name, is_torch
 from nopad.tensors.checks import WORKING_DTYPES, as_floats, check_choice, in_dtype_of
 from nopad.tensors.sparse.csr import Csr
-from nopad.tensors.sparse.formats import is_sparse, pack, unpack
+from nopad.tensors.sparse.formats import SciPyMatrix, is_sparse, pack, unpack
+from nopad.tensors.sparse.row_sparse import RowSparse
 from nopad.torch_bridge.forms import uncompiled
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+    from torch import Tensor
+
 _FORMATS = ("dense", "csr", "row_sparse")
+_OnHost = Host | SciPyMatrix | RowSparse
 
 
+class _Options(TypedDict, total=False):
+    transpose_a: bool
+    transpose_b: bool
+    sparse_grad: bool
+
+
+@overload
+def dot(
+    a: "Tensor",
+    b: "Tensor | _OnHost",
+    *,
+    out_format: str | None = None,
+    **options: Unpack[_Options],
+) -> "Tensor": ...
+@overload
+def dot(
+    a: _OnHost, b: "Tensor", *, out_format: str | None = None, **options: Unpack[_Options]
+) -> "Tensor": ...
+@overload
+def dot(
+    a: _OnHost, b: _OnHost, *, out_format: Literal["row_sparse"], **options: Unpack[_Options]
+) -> RowSparse: ...
+@overload
+def dot(
+    a: Host | RowSparse,
+    b: _OnHost,
+    *,
+    out_format: Literal["dense"] | None = None,
+    **options: Unpack[_Options],
+) -> HostArray: ...
+@overload
+def dot(
+    a: _OnHost,
+    b: Host | RowSparse,
+    *,
+    out_format: Literal["dense"] | None = None,
+    **options: Unpack[_Options],
+) -> HostArray: ...
+@overload
+def dot(
+    a: _OnHost, b: _OnHost, *, out_format: str | None = None, **options: Unpack[_Options]
+) -> "csr_array": ...
+@overload
+def dot(
+    a: Array, b: Array, *, out_format: str | None = None, **options: Unpack[_Options]
+) -> Array: ...
 def dot(
     a: Any,
     b: Any,

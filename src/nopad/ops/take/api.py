@@ -1,12 +1,13 @@
 """`take`: its meaning, and the checks of shapes and dtypes."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, overload
 
 from nopad.ops.prepared import prepared
 from nopad.ops.rows.api import take_rows
 from nopad.ops.rows.cpu.indices import resolve
 from nopad.ops.rows.definitions import TAKE
-from nopad.tensors.arrays import ArrayLike, is_torch, to_host
+from nopad.tensors.arrays import Array, ArrayLike, ArrayT, Host, HostArray, is_torch, to_host
 from nopad.tensors.checks import (
     as_array,
     as_int,
@@ -17,12 +18,55 @@ from nopad.tensors.checks import (
 )
 from nopad.tensors.ragged import Ragged
 from nopad.tensors.sparse.csr import Csr
-from nopad.tensors.sparse.formats import is_sparse, pack, unpack
+from nopad.tensors.sparse.formats import SciPyMatrix, is_sparse, pack, unpack
 from nopad.torch_bridge.forms import uncompiled
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+    from torch import Tensor
 
 _MODES = ("raise", "clip", "wrap")
 
 
+@overload
+def take(
+    a: "Tensor",
+    indices: ArrayLike,
+    axis: int = 0,
+    *,
+    mode: str = "raise",
+    sparse_grad: bool = False,
+) -> "Tensor": ...
+@overload
+def take(
+    a: ArrayT, indices: Ragged, axis: int = 0, *, mode: str = "raise", sparse_grad: bool = False
+) -> Ragged[ArrayT]: ...
+@overload
+def take(
+    a: Host, indices: ArrayLike, axis: int = 0, *, mode: str = "raise", sparse_grad: bool = False
+) -> HostArray: ...
+@overload
+def take(
+    a: Sequence[Any],
+    indices: Ragged,
+    axis: int = 0,
+    *,
+    mode: str = "raise",
+    sparse_grad: bool = False,
+) -> Ragged[HostArray]: ...
+@overload
+def take(
+    a: Array, indices: ArrayLike, axis: int = 0, *, mode: str = "raise", sparse_grad: bool = False
+) -> Array: ...
+@overload
+def take(
+    a: SciPyMatrix,
+    indices: ArrayLike,
+    axis: int = 0,
+    *,
+    mode: str = "raise",
+    sparse_grad: bool = False,
+) -> "csr_array": ...
 def take(
     a: Any,
     indices: ArrayLike | Ragged,

@@ -4,14 +4,21 @@ SciPy is imported only to build a result: a SciPy operand can only arrive once i
 """
 
 import sys
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from nopad.tensors.arrays import Array, astype, is_torch
+from nopad.tensors.arrays import Array, HostArray, astype, is_torch
 from nopad.tensors.checks import as_array
 from nopad.tensors.sparse.csr import Csr, check_coordinates, checked_csr, index_dtype
 from nopad.tensors.sparse.row_sparse import RowSparse
+
+
+class SciPyMatrix(Protocol):
+    """One of SciPy's sparse arrays or matrices."""
+
+    def tocsr(self) -> Any: ...
+    def toarray(self) -> HostArray: ...
 
 
 def is_sparse(value: Any) -> bool:
