@@ -42,7 +42,7 @@ def test_a_layer_opens_from_its_own_files(row):
 @each(LAYERS)
 def test_a_layer_without_its_graph_is_right_or_refused(row):
     try:
-        rnn = nopad.io.frozen_rnn(arrays=nopad.io.load(row["path"]), **row["load"])
+        rnn = nopad.io.frozen_rnn(arrays=dict(nopad.io.load(row["path"])), **row["load"])
     except ValueError:
         return
     assert_layer_is_right(rnn, row["io"])

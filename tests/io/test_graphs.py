@@ -1,6 +1,7 @@
 """What `load`, `frozen_rnn` and `nopad convert` make of the files beside the weights."""
 
 import json
+import pickle
 import re
 import shutil
 from contextlib import nullcontext
@@ -113,9 +114,9 @@ def test_what_a_program_does_before_a_layer(tmp_path, before, remedy):
 
 def test_without_a_graph_the_order_is_asked_for():
     with pytest.raises(ValueError, match="gates='igfo'"):
-        rnn_state_dict(load(BY_HAND))
+        rnn_state_dict(dict(load(BY_HAND)))
     assert_layer_is_right(
-        frozen_rnn("lstm", load(BY_HAND), gates="icfo"), BY_HAND.parent / "io.npz"
+        frozen_rnn("lstm", dict(load(BY_HAND)), gates="icfo"), BY_HAND.parent / "io.npz"
     )
     with pytest.raises(ValueError, match="the files say 'igfo'"):
         frozen_rnn("lstm", BY_HAND, gates="ifgo")
@@ -125,7 +126,27 @@ def test_without_a_graph_the_order_is_asked_for():
     "file", ["gluon_lstm.params", "gluon_lstm_export-0000.params", "nn_lstm.pdparams"]
 )
 def test_usual_layers_raise_no_doubt(file):
-    assert repr(frozen_rnn("lstm", FILES / file)) == repr(frozen_rnn("lstm", load(FILES / file)))
+    assert repr(frozen_rnn("lstm", FILES / file)) == repr(
+        frozen_rnn("lstm", {**load(FILES / file)})
+    )
+
+
+def test_the_dict_from_load_still_has_its_graph():
+    arrays = load(BY_HAND).copy()
+    assert_layer_is_right(frozen_rnn("lstm", arrays), BY_HAND.parent / "io.npz")
+    assert b"nopad" not in pickle.dumps(arrays)
+    rnn = frozen_rnn("gru", load(MODELS / "tagger/model"), prefix="low_bw")
+    inputs, hidden = re.search(r"inputs=(\d+), hidden=(\d+).*reverse=True", repr(rnn)).groups()
+    assert int(inputs) == 3 * int(hidden)  # the fc is folded in only if it is named
+
+
+def test_a_cell_in_a_program_that_flips_is_asked_about(tmp_path):
+    path = shutil.copy(MODELS / "paddle2_rnn_of_cell/model.pdparams", tmp_path)
+    (tmp_path / "model.pdmodel").write_bytes(program_bytes(("flip", {"X": "x"}, {"Out": "y"}, {})))
+    with pytest.raises(ValueError, match="reverse=True"):
+        frozen_rnn("gru", path)
+    rnn = frozen_rnn("gru", path, reverse=False)
+    assert_layer_is_right(rnn, MODELS / "paddle2_rnn_of_cell/io.npz")
 
 
 def test_gates_reorders_a_gru():
@@ -156,7 +177,7 @@ def test_a_program_gives_roles_options_and_the_fc():
     ],
 )
 def test_a_bias_that_may_be_renamed_is_asked_about(name, rename):
-    arrays = load(MODELS / name / "model")
+    arrays = dict(load(MODELS / name / "model"))
     with pytest.raises(ValueError, match=re.escape(f"rename={rename}")):
         frozen_rnn("gru", arrays, fc="fc_0")
     rnn = frozen_rnn("gru", arrays, fc="fc_0", rename=rename)
@@ -187,7 +208,7 @@ def test_no_array_is_dropped_unasked():
     ],
 )
 def test_numbered_cells_need_their_number_of_layers(name, file, mode, layers):
-    arrays = load(MODELS / name / file)
+    arrays = dict(load(MODELS / name / file))
     with pytest.raises(ValueError, match=f"layers={layers}"):
         frozen_rnn(mode, arrays)
     assert_layer_is_right(frozen_rnn(mode, arrays, layers=layers), MODELS / name / "io.npz")
@@ -220,7 +241,7 @@ def test_one_direction_of_two_keeps_its_direction(path, ahead, back):
 
 
 def test_one_cell_of_a_stack():
-    arrays = load(MODELS / "paddle2_static_gru/model.pdparams")
+    arrays = dict(load(MODELS / "paddle2_static_gru/model.pdparams"))
     file = MODELS / "paddle2_static_gru/io.npz"
     low, top = (frozen_rnn("gru", arrays, prefix=f"gru_cell_{k}") for k in (0, 1))
     assert_layer_is_right(lambda x: top(low(x)[0]), file)

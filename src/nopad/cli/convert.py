@@ -4,6 +4,7 @@ import argparse
 import io
 import sys
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,7 @@ def _describe(name: str, value: Any) -> list[str]:
     return [_printable(name), str(array.dtype), str(array.shape), kind]
 
 
-def _print_onnx_layers(arrays: dict[str, Any]) -> None:
+def _print_onnx_layers(arrays: Mapping[str, object]) -> None:
     from nopad.io.onnx.arrays import OnnxArrays
 
     if isinstance(arrays, OnnxArrays) and arrays.graph is not None:

@@ -11,7 +11,8 @@ from typing import Any
 
 from nopad.io import torch_files
 from nopad.io.converted import containers
-from nopad.io.mxnet import params as mxnet
+from nopad.io.loaded import BesideGraph, Loaded
+from nopad.io.mxnet import params as mxnet, symbol
 from nopad.io.onnx import file as onnx_file
 from nopad.io.paddle import fluid, model as paddle_model, pdparams
 from nopad.io.source import opened
@@ -32,13 +33,21 @@ def load(path: str | os.PathLike[str], *, names: Iterable[str] | None = None) ->
     Returns:
         A dict from name to NumPy array, `scipy.sparse.csr_array`, `RowSparse` or `Ragged`.
         An MXNet list gets the names "0", "1" and so on, and a lone tensor that of its file.
-        The dict of an ONNX file also carries its nodes, for `frozen_rnn`.
+        The dict also carries an ONNX file's nodes, or the way to a graph beside the weights, for
+        `frozen_rnn`.
 
     Raises:
         FormatError: If the file is truncated, damaged, or of another format, or if it pickles
             anything but NumPy arrays and plain containers. This is a `ValueError`.
     """
-    path, names = Path(path), _as_names(names)
+    path = Path(path)
+    arrays = _read(path, _as_names(names))
+    if type(arrays) is dict and (symbol.find(path) or paddle_model.has_graph(path)):
+        return BesideGraph(arrays, path.absolute())
+    return arrays
+
+
+def _read(path: Path, names: list[str] | None) -> dict[str, Loaded]:
     if path.is_dir():
         return paddle_model.read_folder(path) if names is None else fluid.read_folder(path, names)
     with blaming(path):
@@ -52,7 +61,7 @@ def load(path: str | os.PathLike[str], *, names: Iterable[str] | None = None) ->
         return _read_file(path, names)
 
 
-def _read_file(path: Path, names: list[str] | None) -> dict[str, Any]:
+def _read_file(path: Path, names: list[str] | None) -> dict[str, Loaded]:
     with path.open("rb") as file:
         head = file.read(32)
     torch_files.refuse_pickle(head)

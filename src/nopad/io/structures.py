@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,10 +14,13 @@ from nopad.tensors.offsets import check_lod, check_offsets
 from nopad.tensors.ragged import Ragged
 from nopad.tensors.sparse.row_sparse import RowSparse
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
 
 def csr(
     what: str, data: HostArray, indices: HostArray, indptr: HostArray, shape: Sequence[int]
-) -> Any:
+) -> "csr_array":
     from scipy.sparse import csr_array
 
     if len(shape) != 2 or min(shape) < 0:

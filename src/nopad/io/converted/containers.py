@@ -7,13 +7,14 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from nopad.extras import require
 from nopad.io import npy, torch_files
 from nopad.io.converted import manifest as converted
+from nopad.io.loaded import Loaded
 from nopad.io.mxnet import npz as mxnet_npz
 from nopad.io.source import Source, add_once, from_bfloat16
 from nopad.tensors.arrays import HostArray
@@ -32,7 +33,7 @@ def is_safetensors(head: bytes) -> bool:
     return head[4:9] == b"\0\0\0\0{"
 
 
-def read_safetensors(path: Path) -> dict[str, Any]:
+def read_safetensors(path: Path) -> dict[str, Loaded]:
     require("safetensors", extra="convert", purpose="Reading a .safetensors file")
     from safetensors import SafetensorError, deserialize, safe_open
 
@@ -62,7 +63,7 @@ def read_safetensors(path: Path) -> dict[str, Any]:
     return {name: plain[name] for name in dtypes}
 
 
-def read_npz(path: Path) -> dict[str, Any]:
+def read_npz(path: Path) -> dict[str, Loaded]:
     """Read a converted file, or else, if it has no manifest, one of MXNet 2."""
     plain: dict[str, HostArray] = {}
     with path.open("rb") as file:
@@ -115,7 +116,7 @@ def check_target(path: Path, *, overwrite: bool) -> None:
         raise FileExistsError(f"{path} exists. Pass --force to overwrite it.")
 
 
-def write(path: Path, arrays: Mapping[str, Any], *, overwrite: bool) -> None:
+def write(path: Path, arrays: Mapping[str, Loaded], *, overwrite: bool) -> None:
     """Write a converted file. Whatever happens, `path` is either as it was, or complete."""
     check_target(path, overwrite=overwrite)
     write_container = _write_npz if path.suffix == ".npz" else _write_safetensors

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from nopad.io import structures
+from nopad.io.loaded import Loaded
 from nopad.io.onnx.arrays import OnnxArrays
 from nopad.io.source import add_once
 from nopad.tensors.arrays import HostArray
@@ -22,7 +23,7 @@ from nopad.tensors.sparse.row_sparse import RowSparse
 VERSION = 1
 
 
-def kind_of(value: Any) -> str:
+def kind_of(value: Loaded) -> str:
     if isinstance(value, Ragged):
         return "ragged"
     if isinstance(value, RowSparse):
@@ -30,13 +31,14 @@ def kind_of(value: Any) -> str:
     return "dense" if isinstance(value, np.ndarray) else "csr"
 
 
-def to_plain(arrays: Mapping[str, Any]) -> tuple[dict[str, HostArray], str]:
+def to_plain(arrays: Mapping[str, Loaded]) -> tuple[dict[str, HostArray], str]:
     """Spell every value as dense arrays, and return them with the manifest."""
     plain: dict[str, HostArray] = {}
     groups: dict[str, dict[str, Any]] = {}
     for name, value in arrays.items():
         if (kind := kind_of(value)) != "dense":
-            groups[name] = {"kind": kind} | ({"levels": len(value.lod)} if kind == "ragged" else {})
+            levels = {"levels": len(value.lod)} if isinstance(value, Ragged) else {}
+            groups[name] = {"kind": kind, **levels}
         for suffix, part in _parts(value).items():
             if name + suffix in plain:
                 raise ValueError(
@@ -50,15 +52,16 @@ def to_plain(arrays: Mapping[str, Any]) -> tuple[dict[str, HostArray], str]:
     return plain, json.dumps(manifest | origin)
 
 
-def from_plain(plain: Mapping[str, HostArray], manifest: str | bytes) -> dict[str, Any]:
+def from_plain(plain: Mapping[str, HostArray], manifest: str | bytes) -> dict[str, Loaded]:
     """The inverse of `to_plain`."""
     left = dict(plain)
     groups = {
         name: _build(name, group, left) for name, group in _read_groups(manifest, plain).items()
     }
+    whole: dict[str, Loaded] = {**left}
     for name, value in groups.items():
-        add_once(left, name, value)
-    return OnnxArrays(left, None) if json.loads(manifest).get("origin") == "onnx" else left
+        add_once(whole, name, value)
+    return OnnxArrays(whole, None) if json.loads(manifest).get("origin") == "onnx" else whole
 
 
 def _parts(value: Any) -> dict[str, HostArray]:
@@ -99,7 +102,7 @@ def _read_groups(manifest: str | bytes, plain: Mapping[str, HostArray]) -> dict[
     raise FormatError("its manifest is damaged.")
 
 
-def _build(name: str, group: Any, left: dict[str, HostArray]) -> Any:
+def _build(name: str, group: object, left: dict[str, HostArray]) -> Loaded:
     """Assemble one group, removing its parts from `left`."""
     what = f"array {name!r}"
 

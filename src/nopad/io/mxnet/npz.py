@@ -1,9 +1,9 @@
 """MXNet 2's `.params` files: a zip of `.npy` arrays, where a sparse array is a folder of parts."""
 
 import zipfile
-from typing import Any
 
 from nopad.io import npy, structures
+from nopad.io.loaded import Loaded
 from nopad.io.source import Source, add_once
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.errors import FormatError
@@ -12,11 +12,11 @@ _BEST_DEFLATE_RATIO = 1032
 _PARTS = {b"csr": ("data", "indices", "indptr"), b"row_sparse": ("data", "indices")}
 
 
-def read(archive: zipfile.ZipFile, size: int) -> dict[str, Any]:
+def read(archive: zipfile.ZipFile, size: int) -> dict[str, Loaded]:
     """`size` is that of the file, which bounds what its members can hold."""
     members = [member for member in archive.infolist() if not member.is_dir()]
     _check_members(members, size)
-    arrays: dict[str, Any] = {}
+    arrays: dict[str, HostArray] = {}
     formats: dict[str, bytes] = {}
     names = {member.filename for member in members}
     for member in members:
@@ -29,9 +29,11 @@ def read(archive: zipfile.ZipFile, size: int) -> dict[str, Any]:
                 formats[folder] = bytes(source.read(source.remaining, f"array {name!r}"))
             else:
                 add_once(arrays, name, npy.read(source, f"array {name!r}"))
-    for name, kind in formats.items():
-        add_once(arrays, name, _sparse(name, kind, arrays))
-    return arrays
+    sparse = {name: _sparse(name, kind, arrays) for name, kind in formats.items()}
+    whole: dict[str, Loaded] = {**arrays}
+    for name, value in sparse.items():
+        add_once(whole, name, value)
+    return whole
 
 
 def _check_members(members: list[zipfile.ZipInfo], size: int) -> None:
@@ -52,7 +54,7 @@ def _check_members(members: list[zipfile.ZipInfo], size: int) -> None:
         raise FormatError(f"its members claim {claimed} bytes, but it has {size}.")
 
 
-def _sparse(name: str, kind: bytes, arrays: dict[str, HostArray]) -> Any:
+def _sparse(name: str, kind: bytes, arrays: dict[str, HostArray]) -> Loaded:
     """Assemble one array, removing its parts from `arrays`."""
     what = f"array {name!r}"
     if kind not in _PARTS:

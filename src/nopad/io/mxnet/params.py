@@ -1,10 +1,9 @@
 """MXNet's `.params` files: a header, the arrays, and then their names, if they have any."""
 
-from typing import Any
-
 import numpy as np
 
 from nopad.io import structures
+from nopad.io.loaded import Loaded
 from nopad.io.source import BFLOAT16, MAX_RANK, Source, add_once
 from nopad.tensors.errors import FormatError
 
@@ -19,7 +18,7 @@ _DTYPES = dict(
 ) | {12: BFLOAT16}
 
 
-def read(source: Source) -> dict[str, Any]:
+def read(source: Source) -> dict[str, Loaded]:
     source.read(16, "the header")
     count = source.number("<Q", "the number of arrays")
     source.require(4 * count, f"a list of {count} arrays")
@@ -27,14 +26,14 @@ def read(source: Source) -> dict[str, Any]:
     named = source.number("<Q", "the number of names")
     if named not in (0, count):
         raise FormatError(f"it holds {count} arrays, but {named} names.")
-    arrays: dict[str, Any] = {}
+    arrays: dict[str, Loaded] = {}
     for i, value in enumerate(values):
         add_once(arrays, _read_name(source, f"name {i}") if named else str(i), value)
     source.expect_end()
     return arrays
 
 
-def _read_array(source: Source, what: str) -> Any:
+def _read_array(source: Source, what: str) -> Loaded:
     magic = source.number("<I", f"the magic number of {what}")
     storage = source.number("<i", f"the storage type of {what}") if magic in (_V2, _V3) else _DENSE
     if storage not in _INDEX_ARRAYS:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from nopad.tensors.errors import FormatError, blaming
 from nopad.tensors.text import read_json
@@ -52,7 +53,7 @@ def read(path: Path) -> list[Node]:
         return nodes
 
 
-def _node(entry: object, earlier: list[Node]) -> Node:
+def _node(entry: Any, earlier: list[Node]) -> Node:
     damage = FormatError(f"node {len(earlier)} is damaged.")
     match entry:
         case {"op": str(operator), "name": str(name), "inputs": list(links)}:

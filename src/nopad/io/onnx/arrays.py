@@ -1,16 +1,18 @@
 """What `load` returns for an ONNX file. Nothing here needs the onnx package."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from nopad.io.loaded import Loaded
 
 if TYPE_CHECKING:
     from nopad.io.onnx.graph import Graph
 
 
-class OnnxArrays(dict[str, Any]):
+class OnnxArrays(dict[str, Loaded]):
     """Arrays by name, with the graph that gives them meaning: None once they are converted."""
 
-    def __init__(self, arrays: Mapping[str, Any], graph: "Graph | None") -> None:
+    def __init__(self, arrays: Mapping[str, Loaded], graph: "Graph | None") -> None:
         super().__init__(arrays)
         self.graph = graph
 

@@ -146,7 +146,7 @@ def _result_size(node: onnx.NodeProto, feeds: Mapping[str, HostArray], opset: in
         raise NotConstant(f"its {node.op_type} node is given an impossible shape")
     schema = onnx.defs.get_schema(node.op_type, opset)
     results = onnx.shape_inference.infer_node_outputs(
-        schema, node, types, small, [helper.make_opsetid("", opset)]
+        schema, node, types, small, opset_imports=[helper.make_opsetid("", opset)]
     )
     count = 0
     for name in filter(None, node.output):

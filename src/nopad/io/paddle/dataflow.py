@@ -87,5 +87,5 @@ def affine_ending_in(
     return Affine(inputs, weights, bias, made)
 
 
-def _rank(array: Any) -> int:
+def _rank(array: object) -> int:
     return array.ndim if isinstance(array, np.ndarray) else 0

@@ -4,9 +4,9 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from nopad.io import structures
+from nopad.io.loaded import Loaded
 from nopad.io.source import BFLOAT16, MAX_RANK, Source, opened
 from nopad.tensors.errors import FormatError, blaming
 
@@ -21,8 +21,8 @@ _STRAY_NAME = re.compile(r"\.[A-Za-z]{2,4}$|^[A-Z_]+$")
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def read_tensors(source: Source) -> list[Any]:
-    tensors: list[Any] = []
+def read_tensors(source: Source) -> list[Loaded]:
+    tensors: list[Loaded] = []
     while source.remaining:
         tensors.append(_read_tensor(source, f"tensor {len(tensors)}"))
     return tensors
@@ -35,7 +35,7 @@ def is_combined(path: Path) -> bool:
         return source.remaining > 0
 
 
-def named(tensors: list[Any], file_name: str, names: Sequence[str] | None) -> dict[str, Any]:
+def named(tensors: list[Loaded], file_name: str, names: Sequence[str] | None) -> dict[str, Loaded]:
     """Name a file's one tensor, or those of a combined file, which are in the order of names."""
     if names is None and len(tensors) > 1:
         raise FormatError(
@@ -50,7 +50,7 @@ def named(tensors: list[Any], file_name: str, names: Sequence[str] | None) -> di
     return dict(zip([file_name] if names is None else sorted(names), tensors, strict=True))
 
 
-def read_folder(folder: Path, names: Sequence[str] | None, but: str = "") -> dict[str, Any]:
+def read_folder(folder: Path, names: Sequence[str] | None, but: str = "") -> dict[str, Loaded]:
     """Read one file per tensor: those named, or all that are tensors, except `but`."""
     if names is None and not (names := sorted({*_tensor_files(folder)} - {but})):
         with blaming(folder):
@@ -95,7 +95,7 @@ def _is_stray(path: Path) -> bool:
     return not (MAGIC.startswith(head[:4]) or has_few_levels)
 
 
-def _read_tensor(source: Source, what: str) -> Any:
+def _read_tensor(source: Source, what: str) -> Loaded:
     _read_version(source, what)
     levels = source.number("<Q", f"the number of levels of {what}")
     source.require(16 * levels, f"{what}, with {levels} levels of offsets,")

@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection, Mapping
 from importlib.util import find_spec
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 import numpy as np
 
+from nopad.io.loaded import Loaded
 from nopad.io.paddle import fluid, program
 from nopad.io.paddle.program import Program
 from nopad.io.paddle.unpickle import unpickle
@@ -44,6 +44,11 @@ def find_program(path: Path) -> Path | None:
     return found[0] if len(found) == 1 else None
 
 
+def has_graph(path: Path) -> bool:
+    """Whether a program or an `.info` file tells of these weights."""
+    return find_program(path) is not None or (path.is_file() and _info_path(path).is_file())
+
+
 def find_combined(program_path: Path) -> Path | None:
     """The one file of all a program's parameters, if it has that and not a file for each."""
     if (own := program_path.with_suffix(".pdiparams")).is_file():
@@ -54,7 +59,7 @@ def find_combined(program_path: Path) -> Path | None:
     return next((file for file in found if file.name == "__params__"), None)
 
 
-def read_file(path: Path) -> dict[str, Any]:
+def read_file(path: Path) -> dict[str, Loaded]:
     """Read a fluid file. A combined one gets its names from the program or `.info` beside it."""
     with opened(path) as source:
         tensors = fluid.read_tensors(source)
@@ -72,7 +77,7 @@ def read_file(path: Path) -> dict[str, Any]:
     return fluid.named(tensors, path.name, names or None)
 
 
-def read_folder(folder: Path) -> dict[str, Any]:
+def read_folder(folder: Path) -> dict[str, Loaded]:
     """Read a model's folder, whether it has a file per parameter or one for all."""
     program_path = find_program(folder)
     if program_path is None:
@@ -86,7 +91,7 @@ def read_folder(folder: Path) -> dict[str, Any]:
 
 def read_parameters(
     saved: Program, folder: Path, combined: Path | None, names: Collection[str]
-) -> dict[str, Any]:
+) -> dict[str, Loaded]:
     """Read these parameters of a program, and check them against what it declares."""
     if combined is not None:
         with blaming(combined), opened(combined) as source:
@@ -128,7 +133,7 @@ def structured_names(path: Path) -> dict[str, str]:
     return {name: entry.get("structured_name", name) for name, entry in entries.items()}
 
 
-def _as_parameters(tensors: list[Any], saved: Program) -> dict[str, Any]:
+def _as_parameters(tensors: list[Loaded], saved: Program) -> dict[str, Loaded]:
     names = saved.parameters
     if len(names) != len(tensors):
         raise FormatError(
@@ -140,7 +145,7 @@ def _as_parameters(tensors: list[Any], saved: Program) -> dict[str, Any]:
     return arrays
 
 
-def _check_declared(arrays: Mapping[str, Any], saved: Program) -> None:
+def _check_declared(arrays: Mapping[str, Loaded], saved: Program) -> None:
     for name, value in arrays.items():
         array, declared = (
             value.values if isinstance(value, Ragged) else value,

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nopad.io.loaded import Loaded
 from nopad.io.paddle.unpickle import PickledArray, unpickle
 from nopad.io.source import Source, add_once, byte_size
 from nopad.tensors.arrays import HostArray
@@ -21,14 +22,14 @@ _MOST_REPEATS = 2**14  # of entries in shared containers, which could multiply w
 logger = logging.getLogger("nopad")
 
 
-def read(source: Source, file_name: str) -> dict[str, Any]:
+def read(source: Source, file_name: str) -> dict[str, Loaded]:
     """Name each array by its path through the containers, with dots between the steps."""
     root = unpickle(source)
     if isinstance(root, dict) and _is_name_map(root.get(_NAME_MAP)):
         del root[_NAME_MAP]
     if isinstance(root, dict) and _SLICE_MAP in root:
         _join_slices(root, room=2 * source.position)  # bfloat16 has doubled
-    arrays: dict[str, Any] = {}
+    arrays: dict[str, Loaded] = {}
     skipped: list[str] = []
     visited: set[int] = set()
     repeats = 0
@@ -84,7 +85,7 @@ def _join_slices(root: dict[str, Any], room: int) -> None:
         add_once(root, name, PickledArray(np.concatenate(parts).reshape(shape)))
 
 
-def _pop_slice(root: dict[str, Any], name: Any, what: str) -> HostArray:
+def _pop_slice(root: dict[str, Any], name: object, what: str) -> HostArray:
     match root.pop(name, None) if isinstance(name, str) else None:
         case PickledArray(np.ndarray(ndim=1) as array):
             return array
@@ -95,7 +96,7 @@ def _joined(lead: str, key: str | int) -> str:
     return lead + str(key)[: _LONGEST_NAME + 1]  # enough to be refused, and no more
 
 
-def _is_name_map(value: Any) -> bool:
+def _is_name_map(value: object) -> bool:
     return isinstance(value, dict) and all(isinstance(name, str) for name in value.values())
 
 

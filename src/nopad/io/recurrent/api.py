@@ -11,6 +11,7 @@ import numpy as np
 
 from nopad.extras import require
 from nopad.io.formats import load
+from nopad.io.loaded import BesideGraph
 from nopad.io.onnx.arrays import OnnxArrays
 from nopad.io.recurrent import choice, fluid_layers, gates as gate_orders, leftovers
 from nopad.io.recurrent.layer import Arrays, Layer, Weights, dense
@@ -54,13 +55,13 @@ def frozen_rnn(
 
     Args:
         mode: "lstm", "gru", "rnn_tanh" or "rnn_relu".
-        arrays: What `load` returned, or better the path that it takes. The graph beside the
-            weights then gives each array's role, the order of the gates and the options.
+        arrays: What `load` returned, the path that it takes, or a dict of your own. Any graph
+            beside the weights gives each array's role, the order of the gates and the options.
         prefix: What the layer's names start with, such as "encoder.lstm" or "lstm_0". It is
             needed only if there are several recurrent layers. For ONNX, also a node's name.
         fc: For fluid, the prefix of the `fc` layer that fed the recurrent one, such as "fc_0".
             The result then takes that layer's input. With False it takes that layer's output,
-            as it does by default unless a graph tells which layer it is.
+            as it does by default, unless `arrays` is a path whose program tells the layer.
         gates: The order of the saved gate blocks, in the letters "ifgo" or "rzn".
         layers: How many layers the numbered cells form, of one direction or two.
         rename: For a saved name, the one to read it under, or None to leave the array out.
@@ -123,6 +124,7 @@ def _load_layer(op: str, saved: Saved, answers: _Answers) -> tuple[Layer, Weight
         raise TypeError(
             f"{op}: arrays must be a path or the dict from io.load, not {type(arrays).__name__}."
         )
+    path = saved.path if isinstance(saved, BesideGraph) else path
     arrays = _renamed(op, arrays, answers.rename) if answers.rename else arrays
     if isinstance(arrays, OnnxArrays):
         found = [layer := choice.choose_onnx(op, arrays, answers.prefix)]
@@ -131,6 +133,8 @@ def _load_layer(op: str, saved: Saved, answers: _Answers) -> tuple[Layer, Weight
         layer = choice.choose(op, found, arrays, answers.prefix)
     if layer.fault:
         raise ValueError(f"{op}: {layer.fault}")
+    if answers.fc is None and layer.is_fluid and isinstance(saved, Mapping):
+        answers = answers._replace(fc=False)  # whether or not this dict still knows its program
     if answers.fc is not None:
         layer = choice.with_fc(op, layer, arrays, answers.fc)
     if answers.layers is not None:

@@ -80,7 +80,10 @@ def with_fc(op: str, layer: Layer, arrays: Arrays, fc: str | Literal[False]) -> 
         if fc in layer.fc_names or (weight and f"{weight}.".startswith((f"{fc}.", f"{fc}_"))):
             return layer
         feeder = f"the fc with the weight {weight!r}" if weight else "no single linear fc"
-        raise ValueError(f"{op}: fc is {fc!r}, but {feeder} feeds {layer.prefix!r}. Drop fc.")
+        raise ValueError(
+            f"{op}: fc is {fc!r}, but in the program {feeder} feeds {layer.prefix!r}. Pass the "
+            "model's path without fc, or dict(io.load(path)) to go by names alone."
+        )
     feeder_layer = by_name.fluid_layer(fc, arrays)
     if "w_0" not in feeder_layer.roles or "w_1" in feeder_layer.roles:
         raise ValueError(

@@ -85,7 +85,10 @@ def trim(prefix: str) -> str:
 
 def dense(op: str, arrays: Arrays, name: str) -> HostArray:
     if name not in arrays:
-        raise ValueError(f"{op}: the graph gives the layer the array {name!r}, which is missing.")
+        raise ValueError(
+            f"{op}: the graph gives the layer the array {name!r}, which is missing. "
+            "To go by names alone, pass dict(io.load(path))."
+        )
     array = as_array(op, repr(name), arrays[name])
     if "float" not in (dtype := dtype_name(array)):
         raise ValueError(

@@ -22,10 +22,12 @@ _JOINS = {"concat", "stack", "sum", "elementwise_add", "elementwise_sub", "eleme
 def find(path: Path, arrays: Arrays) -> list[Layer]:
     """The layers that the program or the `.info` file beside the weights tells of."""
     layers: list[Layer] = []
+    has_flips = False
     if (program_path := paddle_model.find_program(path)) is not None:
         saved = program.read(program_path)
         operations = dataflow.single_assignment(saved.operations + saved.nested, saved.parameters)
         made_by = dataflow.makers(operations)
+        has_flips = any(operation.type in _FLIPS for operation in operations)
         with blaming(program_path):
             for operation in operations:
                 if operation.type in fluid_layers.MODES and operation.input("Weight") in arrays:
@@ -40,11 +42,15 @@ def find(path: Path, arrays: Arrays) -> list[Layer]:
                 layers.append(layer)
         path = (paddle_model.find_combined(program_path) or path) if path.is_dir() else path
     spelled = {} if path.is_dir() else paddle_model.structured_names(path)
-    for named in by_name.find(arrays, spelled) if spelled else []:
+    for named in by_name.find(arrays, spelled) if spelled or has_flips else []:
         traced = [layer for layer in layers if layer.names & named.names]
         for layer in traced:
             layer.aliases.add(named.prefix)
-        layers += [] if traced else [named]
+        if not traced:
+            # `paddle.nn.RNN` runs its cell in a loop, after a flip if it is to go backwards.
+            if has_flips and not any(role.endswith("_reverse") for role in named.roles):
+                named.ask_about_direction()
+            layers.append(named)
     return layers
 
 

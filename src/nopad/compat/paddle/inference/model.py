@@ -86,7 +86,7 @@ class InferenceModel:
     def __init__(
         self,
         program_bytes: bytes,
-        parameters: Mapping[str, Value],
+        parameters: Mapping[str, Any],
         *,
         precision: str = "full",
         max_values: int | None = None,
