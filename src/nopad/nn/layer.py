@@ -8,7 +8,7 @@ from torch.fx import Proxy
 from torch.utils.hooks import BackwardHook
 
 from nopad.tensors.ragged import Ragged
-from nopad.torch_bridge.internals import OpenModule, show_to_fsdp
+from nopad.torch_bridge.internals import OpenModule
 
 _OPACUS_MARK = "ft_compute_sample_grad"  # it sets this on each layer for which it has no rule
 
@@ -46,8 +46,6 @@ class Layer(OpenModule):
             self._refuse_quantisation(value)
         if name == _OPACUS_MARK:
             self._meet_opacus()
-        if isinstance(value, torch.nn.Parameter):  # as `fully_shard` sets them
-            show_to_fsdp(Ragged)
         super().__setattr__(name, value)
 
     def __prepare_scriptable__(self) -> None:

@@ -4,6 +4,7 @@ import functools
 import gc
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 import numpy as np
@@ -32,6 +33,7 @@ from nopad.tensors.shape import Shape
 from nopad.torch_bridge import BEFORE_COMPILING
 from nopad.torch_bridge.forms import (
     followed,
+    is_asked_for_batch_size,
     refuse_jit_trace,
     uncompiled,
     unless_compiled,
@@ -46,6 +48,8 @@ _OtherT = TypeVar("_OtherT", bound=Array)
 _keeps_levels = False
 
 
+# DDP, FSDP and Lightning look for tensors in a dataclass, and in no other class of a user's.
+@dataclass(init=False, repr=False, eq=False, match_args=False)
 class Ragged(ArrayProtocols, Generic[ArrayT]):
     """A batch of sequences of different lengths, stored end to end with no padding.
 
@@ -76,7 +80,17 @@ class Ragged(ArrayProtocols, Generic[ArrayT]):
     def __init__(self, values: ArrayT, *offsets: ArrayLike) -> None: ...
     @overload
     def __init__(self: "Ragged[HostArray]", values: Sequence[Any], *offsets: ArrayLike) -> None: ...
-    def __init__(self, values: Any, *offsets: Any) -> None:
+    def __init__(
+        self,
+        values: Any = None,
+        *offsets: Any,
+        _values: Any = None,
+        _lod: Any = None,
+        _shape: Any = None,
+    ) -> None:
+        if _values is not None:  # from `dataclasses.replace`
+            self._values, self._lod, self._shape = _values, _lod, _shape
+            return
         if not offsets:
             raise TypeError("Ragged: offsets are missing. Pass them, or use Ragged.from_lengths.")
         if _holds_levels(offsets[0]):
@@ -293,7 +307,7 @@ class Ragged(ArrayProtocols, Generic[ArrayT]):
         return count_sequences(self, 0)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.to_list())
+        return iter([self.lod[0][1:]] if is_asked_for_batch_size() else self.to_list())
 
     def __bool__(self) -> bool:
         if getattr(self, "_is_comparison", False):
@@ -442,7 +456,8 @@ def _padded(ragged: Ragged, pad_value: Any, length: int | None) -> Any:
 
 @functools.cache
 def register_with_torch() -> None:
-    from nopad.torch_bridge.internals import register_container, show_to_fsdp
+    from nopad.torch_bridge import patches
+    from nopad.torch_bridge.internals import register_container
 
     def build(values: Any, lod: Iterable[Any]) -> Ragged:
         # Nothing is checked: torch puts placeholders of any type in the leaves.
@@ -450,7 +465,7 @@ def register_with_torch() -> None:
         return _unchecked(values, tuple(on_host))
 
     register_container(Ragged, "nopad.Ragged", ("values", "lod"), build)
-    show_to_fsdp(Ragged)
+    patches.install(Ragged)
 
 
 @unless_compiled(lambda _: None)

@@ -128,3 +128,8 @@ def followed(integers: Any, beside: object) -> Any:
 def refuse_jit_trace(op: str, kept: str, remedy: str) -> None:
     if is_jit_tracing():
         raise RuntimeError(f"{op}: torch.jit.trace would keep the example's {kept}. {remedy}")
+
+
+def is_asked_for_batch_size() -> bool:
+    """In `__iter__`: whether Lightning calls, which takes the first item's length for that size."""
+    return not is_compiling() and sys._getframe(2).f_code.co_name == "_extract_batch_size"

@@ -5,7 +5,6 @@ Where a release lacks one, the default beside it takes torch's public way, which
 
 import contextlib
 import operator
-import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
@@ -192,30 +191,6 @@ class OpenModule(torch.nn.Module):
             if old is not None and new is not None and new is not old and not old.is_meta:
                 self._buffers[name] = old.to(new.dtype) if new.is_meta else new.copy_(old)
         return self
-
-
-def show_to_fsdp(kind: Any) -> None:
-    """Have `fully_shard`, if it is loaded, find the `values` of a `kind` in arguments and results.
-
-    It looks only in tuples, dicts and dataclasses. Where it finds no tensor, backward meets freed
-    weights, or their gradients are never collected.
-    """
-    walks: Any = sys.modules.get("torch.distributed.fsdp._common_utils")
-    collect: Any = getattr(walks, "_collect_grad_tensors", None)
-    if collect is None or collect.__module__ == __name__:
-        return
-    replace = walks._replace_grad_tensors
-
-    def collect_values(item: Any, *args: Any) -> None:
-        collect(item.values if isinstance(item, kind) else item, *args)
-
-    def replace_values(item: Any, *args: Any) -> Any:
-        if not isinstance(item, kind):
-            return replace(item, *args)
-        values = replace(item.values, *args)
-        return item if values is item.values else item.with_values(values)
-
-    walks._collect_grad_tensors, walks._replace_grad_tensors = collect_values, replace_values
 
 
 def is_fake(tensor: Tensor) -> bool:
