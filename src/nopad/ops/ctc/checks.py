@@ -88,8 +88,10 @@ def check_paired(op: str, **pair: Ragged) -> None:
         )
 
 
-def check_labels(op: str, labels: HostArray, offsets: HostArray, classes: int, blank: int) -> None:
-    """Check that every label is a class other than the blank."""
+def check_labels(
+    op: str, labels: HostArray, offsets: HostArray, classes: int, blank: int, owner: str = "logits"
+) -> None:
+    """Check that every label is one of `owner`'s classes, other than the blank."""
 
     def describe(at: int) -> str:
         sequence = sequence_of(offsets, at)
@@ -97,7 +99,7 @@ def check_labels(op: str, labels: HostArray, offsets: HostArray, classes: int, b
 
     if (bad := first_outside(labels, 0, classes)) is not None:
         raise IndexError(
-            f"{describe(bad)}, but logits has {classes} classes, so labels must be in "
+            f"{describe(bad)}, but {owner} has {classes} classes, so labels must be in "
             f"[0, {classes}). Remove any padding, or add classes."
         )
     if (is_blank := labels == blank).any():

@@ -11,12 +11,12 @@ from nopad.cpu.compiler.tracing import traced
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, allocate, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, run, team_for
+from nopad.cpu.wide import Row
 from nopad.ops.ctc.checks import as_slots, check_labels, refuse_probabilities
 from nopad.ops.ctc.cpu import lattice as lattices, recursion
 from nopad.ops.ctc.cpu.gradient import fill
 from nopad.ops.ctc.cpu.lattice import Batch
 from nopad.ops.ctc.cpu.recursion import Segment, advance, retreat, start_in_blank, tabulate
-from nopad.ops.ctc.cpu.wide import Row
 from nopad.ops.rows.cpu.softmax import MARGIN, SCALE, SHIFT, fill_all_norms, padded
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.shape import Shape

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
+from nopad.cpu import wide
 from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.compiler.tracing import VectorType, coerce, loop, traced
 from nopad.cpu.runtime.scheduler import Task, poll
 from nopad.cpu.simd import Vector, any_lane, gather, lane, lanes, load, minimum, splat, sum_lanes
-from nopad.ops.ctc.cpu import wide
+from nopad.cpu.wide import Row, Wide
 from nopad.ops.ctc.cpu.lattice import Lattice, band
-from nopad.ops.ctc.cpu.wide import Row, Wide
 from nopad.ops.rows.cpu.softmax import MARGIN, SHIFT, fill_norms, frames_per_block
 from nopad.tensors.arrays import HostArray
 
