@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from nopad import Ragged, nn
+from nopad.cpu.instructions import has_bfloat16_dot
 from tests.torch_bridge.layers import LAYERS, build
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -185,7 +186,9 @@ def test_autocast(name):
     with torch.autocast("cpu", torch.bfloat16):
         result = model.float()(*args)
     uses_torch = "Cell" in name or "Attention" in name or name == "Conv1d"  # for its products
-    assert_close(result.float(), model(*args), rtol=0, atol=0.02 if uses_torch else 0)
+    is_recurrent = any(isinstance(part, torch.nn.RNNBase) for part in model.modules())
+    is_rounded = uses_torch or (is_recurrent and has_bfloat16_dot())
+    assert_close(result.float(), model(*args), rtol=0, atol=0.02 if is_rounded else 0)
 
 
 @tool("Checkpointing")

@@ -108,8 +108,11 @@ class _Pairs(Format):
         count, step = values.size, 2 * values.lanes
         with loop((count + (step - 1)) // step) as number:
             x = load_two(values, number * step, count - number * step)
-            halves = where(x != x, _QUIET_NAN, _to_bfloat16(to_bits(x))).astype(types.int16)
-            store(out, number * values.lanes, _as_words(halves, out))
+            store(out, number * values.lanes, _as_words(_halves_of(x).astype(types.int16), out))
+
+    def pair(self, even: Vector, odd: Vector) -> Vector:
+        """Words of the right operand, from two rows of its floats."""
+        return (_halves_of(even) & 0xFFFF) | (_halves_of(odd) << 16)
 
     def accumulate(self, word: Value, words: Vector, sums: Vector) -> Vector:
         repeated = coerce(word, words.kind)
@@ -118,6 +121,10 @@ class _Pairs(Format):
         # The instruction's own order, so that every processor sums alike.
         sums = fma(from_bits(repeated & -0x10000), from_bits(words & -0x10000), sums)
         return fma(from_bits(repeated << 16), from_bits(words << 16), sums)
+
+
+def _halves_of(x: Vector) -> Vector:
+    return where(x != x, _QUIET_NAN, _to_bfloat16(to_bits(x)))
 
 
 def _to_bfloat16(bits: Any) -> Any:

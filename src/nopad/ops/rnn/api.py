@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from nopad.cpu.instructions import has_bfloat16_dot
 from nopad.gpu.routing import on_gpu
 from nopad.ops.rnn.definitions import LAYER
 from nopad.ops.rnn.options import Options, parse_options
@@ -11,6 +12,8 @@ from nopad.tensors.arrays import Array, is_torch, namespace
 from nopad.tensors.checks import as_floats, check_shape, in_dtype_of
 from nopad.tensors.ragged import Ragged, check_ragged, count_sequences, shape_of
 from nopad.torch_bridge.forms import may_train, unless_jit_traced, unless_traced, unless_transformed
+
+HAS_BFLOAT16 = has_bfloat16_dot()  # without the instruction, float32 is faster too
 
 
 def recur(
@@ -52,11 +55,20 @@ def run(
     weights = dict(zip(weights, floats, strict=True))
     network = describe(op, options, weights)
     check_call(op, network, values, count_sequences(x), h, c)
+    if HAS_BFLOAT16 and _is_under_autocast(values):
+        network = Network(*network[:-1], True)
 
     results = run_layers(network, values, x, h, c, weights, dropout, with_cells)
     y, cells, h, c = [in_dtype_of(result, x.values) for result in results]
     state = (h, c) if options.mode == "lstm" else h
     return x.with_values(y), x.with_values(cells) if with_cells else None, state
+
+
+def _is_under_autocast(x: Array) -> bool:
+    if not is_torch(x) or not x.is_cpu or x.itemsize != 4:
+        return False
+    torch = namespace(x)
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
 
 
 def run_layers(
@@ -147,7 +159,7 @@ def check_call(
     op: str, network: Network, x: Array, sequences: int | None, h: Array | None, c: Array | None
 ) -> None:
     """Check the shapes of input and state. With `sequences` of None, each row is one."""
-    _, layers, directions, inputs, hidden, projection, _ = network
+    _, layers, directions, inputs, hidden, projection, _, _ = network
     if x.ndim != 2 or x.shape[1] != inputs:
         check_shape(op, "x", x, "rows", inputs)
     count, sequences = layers * directions, x.shape[0] if sequences is None else sequences

@@ -23,6 +23,7 @@ class Network(NamedTuple):
     hidden: int
     projection: int  # 0 for none
     bias: bool
+    in_bfloat16: bool = False  # the operands of the CPU's products
 
     @property
     def outputs(self) -> int:
@@ -33,7 +34,7 @@ class Network(NamedTuple):
         """One of the layers, as a network of its own."""
         options = self.options._replace(preprojected=False) if number else self.options
         inputs = self.directions * self.outputs if number else self.inputs
-        return Network(options, 1, self.directions, inputs, self.hidden, self.projection, self.bias)
+        return Network(options, 1, self.directions, inputs, *self[4:])
 
     def roles(self, layer: int = 0) -> dict[str, tuple[int, ...]]:
         """The shape of each weight of one direction of a layer."""
@@ -64,7 +65,7 @@ def to_plain(layer: Network) -> tuple[list[int], list[float]]:
     options = layer.options
     codes = [*layer[2:6], int(layer.bias), list(CELLS).index(options.mode)]
     codes += [ACTIVATIONS.index(getattr(options, name)) for name in _ACTIVATIONS]
-    codes += [int(getattr(options, name)) for name in _SWITCHES]
+    codes += [int(getattr(options, name)) for name in _SWITCHES] + [1] * layer.in_bfloat16
     return codes, [*(options.cell_clip or _NO_CLIP), *(options.proj_clip or _NO_CLIP)]
 
 
@@ -75,7 +76,7 @@ def from_plain(codes: Sequence[int], clips: Sequence[float]) -> Network:
     for name, clip in ("cell_clip", tuple(clips[:2])), ("proj_clip", tuple(clips[2:])):
         given[name] = None if clip == _NO_CLIP else clip
     options = Options(list(CELLS)[mode], **given)
-    return Network(options, 1, directions, inputs, hidden, projection, bool(bias))
+    return Network(options, 1, directions, inputs, hidden, projection, bool(bias), bool(choices))
 
 
 @remembered

@@ -44,6 +44,7 @@ class Engine(NamedTuple):
     layout: Layout
     costs: Costs
     stages: tuple[int, int]  # the addresses of its cell's
+    words: HostArray  # empty: its dtype tells the format of the products
 
 
 class Batch(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nopad.cpu.formats import FLOAT, Format
+from nopad.cpu.formats import BFLOAT16, FLOAT, Format
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, entry, flush_denormals
 from nopad.ops.rnn.cpu import cell_gradients, cells
@@ -19,6 +19,7 @@ from nopad.ops.rnn.cpu.layout import (
     layout_of,
     tape_width,
 )
+from nopad.ops.rnn.cpu.operands import rounded
 from nopad.ops.rnn.cpu.plan import costs_of
 from nopad.ops.rnn.cpu.pointwise import addresses_of
 from nopad.ops.rnn.cpu.products import Product, input_gradient, weight_gradient
@@ -37,11 +38,12 @@ from nopad.tensors.shape import Shape
 
 @functools.lru_cache(maxsize=256)
 def engine_of(layer: Network, dtype: Any, form: Format = FLOAT, backward: bool = False) -> Engine:
-    layout = layout_of(layer, dtype.name)
-    stages = (cell_gradients if backward else cells).STAGES[layout.cell]
-    return Engine(
-        layout, costs_of(layout, dtype, form, backward), addresses_of(stages, layout, dtype)
+    layout, form = layout_of(layer, dtype.name), BFLOAT16 if layer.in_bfloat16 else form
+    stages = addresses_of(
+        (cell_gradients if backward else cells).STAGES[layout.cell], layout, dtype
     )
+    words = np.empty(0, form.word or dtype)
+    return Engine(layout, costs_of(layout, dtype, form, backward), stages, words)
 
 
 def forward(
@@ -61,7 +63,7 @@ def forward(
     tape = memory.empty((directions, rows, tape_width(engine.layout, x.itemsize) * taped), x.dtype)
     given, final = _states(layer, shape, x.dtype, h, c)
     batch = Batch(x, shape.offsets, shape.order, 0, given, final, y, cell_states, tape)
-    _forward.of_kind(x.dtype, engine, by_direction(layer, weights), batch)
+    _forward.of_kind(engine.words.dtype, engine, by_direction(layer, weights), batch)
     return y, cell_states, *final, tape
 
 
@@ -70,7 +72,7 @@ def _forward(call: Call, engine: Engine, given: Any, batch: Batch) -> None:
     weights = shaped(engine.layout, given, True)
     packed = allocate_packed(call, engine.layout, weights, True)
     pack_for_forward(call, engine.layout, weights, packed)
-    run_forward(call, engine, packed, batch)
+    run_forward(call, engine, rounded(call, packed, weights, True, engine.words), batch)
 
 
 def backward(
@@ -93,7 +95,9 @@ def backward(
     batch = Batch(x, shape.offsets, shape.order, 0, d_initial, d_final, d_y, d_cells, tape)
     d_x = memory.empty(x.shape, x.dtype) if needs_x else absent
     products, gradients = _products(engine.layout, x, tape, needs_weights)
-    _backward.of_kind(x.dtype, engine, by_direction(layer, weights), batch, d_x, products)
+    _backward.of_kind(
+        engine.words.dtype, engine, by_direction(layer, weights), batch, d_x, products
+    )
     roles = layer.roles().items() if needs_weights else ()
     d_weights = [gradients[role][d].reshape(size) for d in range(len(tape)) for role, size in roles]
     return [d_x if needs_x else np.empty(0, x.dtype), *d_initial, *d_weights]
@@ -107,11 +111,12 @@ def _backward(
     weights = shaped(engine.layout, given, len(d_x) > 0)
     packed = allocate_packed(call, engine.layout, weights, False)
     pack_for_backward(call, engine.layout, weights, packed)
-    records = gradient_records(call, engine, packed, batch)
-    input_gradient(call, engine.layout, packed.matrices[0], records, d_x)
+    operands = rounded(call, packed, weights, False, engine.words)
+    records = gradient_records(call, engine, operands, batch)
+    input_gradient(call, engine.layout, operands.matrices[0], records, d_x)
     for number in range(len(products)):
         if products[number].gates:
-            weight_gradient(call, records, products[number])
+            weight_gradient(call, records, products[number], engine.words)
 
 
 def _states(layer: Network, shape: Shape, dtype: Any, h: Any, c: Any) -> tuple[State, State]:

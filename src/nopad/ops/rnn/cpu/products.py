@@ -1,15 +1,18 @@
 """The products of backward that wait for no step: the gradients of the input and of the weights."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nopad.cpu.compiler.jit import inline
-from nopad.cpu.gemm import PANEL_VECTORS, Rows, leading, multiply, whole_panels
+from nopad.cpu.compiler.tracing import traced
+from nopad.cpu.formats import FLOAT, format_of, room_for
+from nopad.cpu.gemm import PANEL_VECTORS, Rows, leading, whole_panels
 from nopad.cpu.packing import clear, copy, pack, transpose_square
 from nopad.cpu.runtime.call import Call, allocate, allocate_zeros
 from nopad.cpu.runtime.scheduler import Task, part_of, poll, run, span, task_count, team_for
 from nopad.cpu.simd import flat, lanes, load, prefetch, splat, store
+from nopad.ops.rnn.cpu import operands
 from nopad.ops.rnn.cpu.layout import Layout, row_stride
 from nopad.tensors.arrays import HostArray
 
@@ -38,8 +41,11 @@ def input_gradient(
     stride = row_stride(whole_panels(layout.inputs, d_x), d_x.itemsize)
     sums, turn = allocate(call, (team.size, _INPUT_ROWS * stride), d_x), team.size * _INPUT_ROWS
     at = _multiples(call, _INPUT_ROWS, records.shape[2]), _multiples(call, _INPUT_ROWS, stride)
+    room_stride = room_for(layout.aux, packed)
+    rooms = allocate(call, (team.size, _INPUT_ROWS * room_stride), packed)
+    room = rooms, _multiples(call, _INPUT_ROWS, room_stride)
     tasks = min(len(d_x), (len(d_x) + turn - 1) // turn * team.size)
-    run(team, _input_gradient, tasks, layout, records, packed, d_x, sums, at)
+    run(team, _input_gradient, tasks, layout, records, packed, d_x, sums, at, room)
 
 
 @inline
@@ -51,6 +57,7 @@ def _input_gradient(
     d_x: HostArray,
     all_sums: HostArray,
     at: tuple[HostArray, HostArray],
+    rooms: tuple[HostArray, HostArray],
 ) -> None:
     (first, last), inputs, n = span(task, len(d_x)), layout.inputs, layout.hidden
     if not inputs:  # x came multiplied already
@@ -60,10 +67,13 @@ def _input_gradient(
                 copy(records[direction, row], gate * layout.block, d_x[row], number * n, n)
         return
     sums, columns = Rows(all_sums[task.worker], at[1], 0), leading(whole_panels(inputs, d_x))
+    room = Rows(rooms[0][task.worker], rooms[1], 0)
     clear(sums.data, 0, (last - first) * at[1][1])
     for direction in range(len(records)):
         gates = Rows(flat(records[direction]), at[0], first * records.shape[2])
-        multiply(sums, sums, gates, 1, packed[direction], last - first, layout.aux, columns)
+        operands.product(
+            sums, sums, gates, packed[direction], last - first, layout.aux, columns, room
+        )
     for row in range(first, last):
         copy(sums.data, sums.at[row - first], d_x[row], 0, inputs)
 
@@ -84,13 +94,14 @@ class Product(NamedTuple):
 
 
 @inline
-def weight_gradient(call: Call, records: HostArray, product: Product) -> None:
+def weight_gradient(call: Call, records: HostArray, product: Product, like: HostArray) -> None:
     """One task owns each block of the result, so the sums have one order at any thread count."""
     (directions, rows, _), (_, _, size, columns) = records.shape, product.out.shape
     units, width = product.gates * whole_panels(size, records), whole_panels(columns, records)
     panels = allocate(call, (len(product.source), rows * width), records)
     team = team_for(call, _NANOSECONDS_PER_COPY * panels.size)
     run(team, _pack_source, task_count(team, rows), product, panels)
+    _round_passes(team, panels, width, like)
 
     team = team_for(call, directions * rows * units * (width + 16) * _NANOSECONDS_PER_MULTIPLY_ADD)
     turn = team.size // directions if team.size % directions == 0 else team.size
@@ -102,7 +113,31 @@ def weight_gradient(call: Call, records: HostArray, product: Product) -> None:
     stride = row_stride(_PASS_ROWS + width, records.itemsize)
     scratch = allocate(call, (team.size, most + 1, stride), records)
     at = _multiples(call, most, stride), allocate_zeros(call, most, np.int64)
-    run(team, _weight_gradient, directions * blocks, records, product, panels, scratch, at)
+    run(
+        team,
+        _weight_gradient,
+        directions * blocks,
+        records,
+        product,
+        operands.as_words(panels, like),
+        scratch,
+        at,
+    )
+
+
+@traced
+def _round_passes(team: Any, panels: Any, width: Any, like: Any) -> None:
+    if format_of(like) is not FLOAT:
+        run(team, _round_pass, team.size, panels, width, like)
+
+
+@inline
+def _round_pass(task: Task, panels: HostArray, width: int, like: HostArray) -> None:
+    size = _PASS_ROWS * max(width, 1)
+    for matrix in range(len(panels)):
+        for start in range(task.number * size, panels.shape[1], task.total * size):
+            own = panels[matrix, start : start + size]
+            operands.round_panels(own, len(own) // width, like)
 
 
 @inline
@@ -153,14 +188,17 @@ def _weight_gradient(
         Rows(flat(own), at[0], _PASS_ROWS),
         own[len(own) - 1],
     )
-    zeros = Rows(spare, at[1], _PASS_ROWS)
+    zeros, room = (
+        Rows(spare, at[1], _PASS_ROWS),
+        Rows(operands.as_words(flat(own), right), at[0], 0),
+    )
     clear(spare, _PASS_ROWS, padded_columns)
 
     for start in range(0, max(rows, 1), _PASS_ROWS):
         depth = min(_PASS_ROWS, rows - start)
         _transpose(matrix[start : start + depth], product.first_unit + first, units, own, spare)
         packed = right[start * padded_columns :]
-        multiply(products, zeros, left, 1, packed, units, depth, leading(padded_columns))
+        operands.product(products, zeros, left, packed, units, depth, leading(padded_columns), room)
         for i in range(units):
             gate, unit = divmod(first + i + product.first_gate * block, block)
             if unit < size:
