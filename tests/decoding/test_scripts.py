@@ -120,6 +120,11 @@ def test_a_model_of_characters_acts_and_deletes_nothing(bigrams):
     assert best(labels, ["我", {"再": 0.55, "在": 0.44}, *"北京。"], lm=lm).text == "我在北京。"
 
 
+@pytest.mark.parametrize("entries", [["你", "好"], ["你好", "好"]], ids=["characters", "words"])
+def test_a_character_that_the_model_lacks_is_kept(entries, bigrams):
+    assert best(["", *"你好鑫"], "你好鑫", lm=bigrams(entries)).text == "你好鑫"
+
+
 @pytest.mark.parametrize("space", ["|", "<space>", ""])
 def test_a_model_of_characters_scores_each(space, bigrams, rng):
     spaces = [space] if space else []
@@ -128,7 +133,7 @@ def test_a_model_of_characters_scores_each(space, bigrams, rng):
     for it in every_text(["", *"|abc."], rng.standard_normal((4, 6)), **options):
         units = [unit for letter in it.text if (unit := {" ": space, ".": ""}.get(letter, letter))]
         assert it.lm_score == pytest.approx(LN_10 * lm.scores(units).sum()), it.text
-        assert it.word_score == len(units) - 2 * units.count("c")
+        assert it.word_score == len(units)
 
 
 @pytest.mark.parametrize(
@@ -156,6 +161,7 @@ def test_a_lexicon_holds_words_beside_a_model_of_characters(bigrams, rng):
     ("words", "unit", "message"),
     [
         (["a", "b"], None, "may be words or parts of words. Pass lm_unit"),
+        ([*"abcdefghijkl", "SPACE"], None, "Pass lm_unit"),
         (["ab", "ba"], "character", "such as 'ab', are not single characters"),
         (["ab", "ba"], "subword", "such as 'ab', are not labels"),
         (["ab", "ba"], "letter", "lm_unit must be one of"),
@@ -163,4 +169,4 @@ def test_a_lexicon_holds_words_beside_a_model_of_characters(bigrams, rng):
 )
 def test_a_models_unit_is_never_guessed(words, unit, message, bigrams):
     with pytest.raises(ValueError, match=message):
-        CTCDecoder(["", *"|ab"], lm=bigrams(words), lm_unit=unit)
+        CTCDecoder(LATIN, lm=bigrams(words), lm_unit=unit)

@@ -24,7 +24,7 @@ def build_scorer(
     """`factors` are the weight on log10 probabilities, the bonus and the penalty."""
     (weight, bonus, penalty), model, of_words = factors, NO_MODEL, unit == "word"
     if lm:
-        model = model_of(lm, as_sentence=True)._replace(unit=UNITS[unit], unknown=lm._unknown_id)
+        model = model_of(lm, as_sentence=True)._replace(unit=UNITS[unit])
         if unit == "subword":
             model = model._replace(ids=ids_of_subwords(lm, labels, vocabulary))
         else:
@@ -38,7 +38,7 @@ def build_scorer(
         guess = weight * float(lexicon.outlooks[OUTSIDE]) - penalty
         weights = Weights(weight, bonus, -penalty, guess, guess / USUAL_LETTERS)
     else:
-        weights = Weights(weight, unit=bonus, unknown_unit=-penalty)
+        weights = Weights(weight, unit=bonus)
     if allowed is not None:
         weights = weights._replace(unlisted=-math.inf, unlisted_outlook=-math.inf, long_outlook=0.0)
     spellings = vocabulary.spellings

@@ -34,9 +34,11 @@ def tell_unit(lm: NgramModel, labels: list[str], vocabulary: Vocabulary) -> str 
     if any(map(_MARKED.search, labels)):
         is_of_labels = 2 * len(shared) > len(words) and any(map(_MARKED.search, shared))
         return "subword" if is_of_labels else "word"
-    if len(shared) < len(words) or not words:
-        return "word"
-    return "subword" if not has_spaces or "|" in shared else None
+    if words and len(shared) == len(words):
+        return "subword" if not has_spaces or "|" in shared else None
+    # A model of labels may have a few entries of its own, such as "SPACE".
+    is_doubtful = 10 * len(shared) > 9 * len(words) and not any(map(UNSPACED.match, shared))
+    return None if is_doubtful else "word"
 
 
 def check_unit(op: str, unit: str | None, lm: NgramModel, labels: list[str]) -> str:

@@ -42,6 +42,7 @@ from nopad.ops.beam.cpu.words import (
     Readings,
     Scorer,
     extended_hash,
+    is_closed,
     model_score,
 )
 from nopad.tensors.arrays import HostArray
@@ -229,7 +230,12 @@ def _cut_words(scorer: Scorer, readings: Readings, row: int, symbol: int) -> int
                 end += 1
             if end > last:
                 return OUTSIDE
-        if word != OUTSIDE or kind_of(script, text[first]) != MARK:  # an unlisted mark is free
+        kind = kind_of(script, text[first])
+        if word == OUTSIDE and kind == ALONE and not is_closed(scorer):
+            # The penalty is for misspellings, and would only delete a rare letter.
+            _add(scorer, readings, row, int(lexicon.ids[OUTSIDE]), scorer.weights.word)
+            readings.places[row, LETTERS] = 1
+        elif word != OUTSIDE or kind != MARK:  # an unlisted mark is free
             _add_word(scorer, readings, row, word)
         first = end
     return ROOT
@@ -255,10 +261,9 @@ def _add_word(scorer: Scorer, readings: Readings, row: int, node: int) -> None:
 
 @inline
 def _add_unit(scorer: Scorer, readings: Readings, row: int, letter_or_label: int) -> None:
-    unit, weights = int(scorer.model.ids[letter_or_label]), scorer.weights
+    unit = int(scorer.model.ids[letter_or_label])
     if unit != NONE:
-        bonus = weights.unit + (weights.unknown_unit if unit == scorer.model.unknown else 0.0)
-        _add(scorer, readings, row, unit, bonus)
+        _add(scorer, readings, row, unit, scorer.weights.unit)
 
 
 @subroutine

@@ -97,8 +97,8 @@ class Stream:
     def _resume(self, snapshot: Snapshot) -> None:
         marks = np.zeros((len(snapshot.marks), self._marks.shape[1]), np.int64)
         marks[:, :-1] = snapshot.marks
-        self._marks = marks
-        _copy_in(self._state, snapshot)
+        _copy_in((room := self._room.copy(), marks, self.search), snapshot)
+        self._room, self._marks = room, marks  # together, so that Ctrl-C leaves a whole state
 
     def _reserve(self, frames: int) -> None:
         used, columns = int(self._room[MARKS]), self._marks.shape[1]

@@ -55,7 +55,6 @@ class Model(NamedTuple):
     end: int  # the word that is scored after the last, or NONE
     unit: int = WORDS
     ids: HostArray = np.zeros(0, np.int32)  # by letter or by label. NONE is passed over
-    unknown: int = NONE
 
 
 class Weights(NamedTuple):
@@ -65,7 +64,6 @@ class Weights(NamedTuple):
     unlisted_outlook: float = 0.0  # it stands in for such a word until it ends
     long_outlook: float = 0.0  # added to that, for each unusual letter
     unit: float = 0.0  # for each character or subword of a model of those
-    unknown_unit: float = 0.0  # added to that
 
 
 class Scorer(NamedTuple):
