@@ -11,7 +11,6 @@ LEVEL = {"tensors": 0, "cpu": 1, "gpu": 1, "ops": 2, "nn": 3, "data": 3, "io": 3
 LEVEL |= {
     "extras": -1,
     "moved": -1,
-    "warning": -1,
     "ngram": 1.5,
     "decoding": 3.5,
     "torch_bridge": -1,

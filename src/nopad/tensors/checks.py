@@ -19,6 +19,7 @@ WORKING_DTYPES = {
     "float32": "float32",
     "float64": "float64",
 }
+SWALLOWS = 2.0**36  # beside a score of this size, float64 rounds the others by more than 1e-5
 _NUMERIC_KINDS = "biufc"
 _INT64, _FLOAT32, _FLOAT64 = map(np.dtype, ("int64", "float32", "float64"))
 
@@ -190,3 +191,13 @@ def first_outside(indices: HostArray, low: int, high: int) -> int | None:
     if not indices.size or (low <= indices.min() and indices.max() < high):
         return None
     return int(np.argmax((indices < low) | (indices >= high)))
+
+
+def refuse_finite_masks(op: str, scores: HostArray) -> None:
+    """`scores` has the log of each sequence's sum over its paths."""
+    if (swallowed := (scores < -SWALLOWS) & (scores > -np.inf)).any():
+        at = int(swallowed.argmax())
+        raise ValueError(
+            f"{op}: every path of sequence {at} meets a score near {scores[at]:.0e}, in whose "
+            "rounding all others are lost. Mask with -inf, and drop rows that are only padding."
+        )

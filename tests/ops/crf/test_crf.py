@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import nopad
 from nopad import Ragged, crf_constraints, crf_decode, crf_loss, crf_marginals, crf_nbest
 from nopad.cpu.compiler import jit
 from nopad.cpu.runtime import call
@@ -365,3 +366,20 @@ def test_one_compiled_graph_serves_every_batch(rng):
             got, expected = compiled(*args), run(*args)
             assert_same_bits(got, expected)
             assert_close(gradients(got, args), gradients(expected, args), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, moves: nopad.crf_loss(x, x.with_values([0, 1, 1, 0]), moves),
+        nopad.crf_decode,
+        nopad.crf_marginals,
+        nopad.crf_nbest,
+    ],
+)
+def test_a_finite_mask_that_no_path_avoids_is_refused(call):
+    scores = np.float32([[1, 2], [3, -1e30], [0, 1], [2, 0]])
+    call(Ragged.from_lengths(scores, [2, 2]), np.eye(2))
+    scores[3] = -1e30
+    with pytest.raises(ValueError, match=r"every path of sequence 1 meets a score near -1e\+30"):
+        call(Ragged.from_lengths(scores, [2, 2]), np.eye(2))

@@ -86,9 +86,11 @@ def test_huge_scores(dtype, normalize, rng):
     avoidable = rng.random((40, 4)) < [0, 0.4, 0.4, 0.4]
     for value in (-1e9, -1e30, np.finfo(dtype).min):
         assert_close(masked(avoidable, value), masked(avoidable, -np.inf), 1e-12)
-    loss, gradient = masked(np.s_[:, 1], -1e30)
-    np.testing.assert_allclose(loss, 1e30, rtol=1e-6)
-    assert gradient.values.isfinite().all()
+    with pytest.raises(ValueError, match="every path of sequence 0 meets a score near -1e"):
+        masked(np.s_[:, 1], -1e30)
+    logits = Ragged.from_list([np.array([[0, -1e30, 0]] * 4, dtype)])
+    loss = nopad.ctc_loss(logits, Ragged.from_list([[1]]), normalize=normalize)
+    np.testing.assert_allclose(loss, 1e30, rtol=1e-6)  # which needs no gradient
 
 
 @pytest.mark.parametrize("zero_infinity", [False, True])

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from nopad.tensors.arrays import HostArray
-from nopad.tensors.checks import first_outside
+from nopad.tensors.checks import first_outside, refuse_finite_masks
 from nopad.tensors.offsets import sequence_of
 from nopad.tensors.shape import Shape
 
@@ -41,6 +41,7 @@ def check_paths_exist(
     op: str, scores: HostArray, emissions: Any, offsets: HostArray, *parameters: Any
 ) -> None:
     """Report the first sequence whose score is -inf, unless NaN or +inf may be the cause."""
+    refuse_finite_masks(op, scores)
     for sequence in (scores == -np.inf).nonzero()[0]:
         own = emissions[offsets[sequence] : offsets[sequence + 1]]
         if all((array < np.inf).all() for array in (own, *parameters)):

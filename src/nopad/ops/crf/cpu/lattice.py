@@ -26,6 +26,7 @@ from nopad.ops.crf.checks import check_paths_exist
 from nopad.ops.crf.cpu.chain import LANES, TINY, Batch, Chain, add_emissions, weigh
 from nopad.ops.crf.cpu.sweep import Group, advance, members_of, packed, place_of
 from nopad.tensors.arrays import HostArray
+from nopad.tensors.checks import SWALLOWS
 
 FLOOR = 2.0**-220  # TINY / FLOOR**2 is 2**-60
 
@@ -157,5 +158,5 @@ def run_checked(op: str, entry: Callable[..., bool], batch: Batch, *args: Any) -
 def any_forbidden(scores: HostArray) -> bool:
     found = False
     for sequence in range(len(scores)):
-        found |= scores[sequence] == -math.inf
+        found |= scores[sequence] < -SWALLOWS
     return found

@@ -10,17 +10,19 @@ from nopad.cpu.compiler.tracing import traced
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, allocate, allocate_zeros, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, run
-from nopad.cpu.simd import load, store
+from nopad.cpu.simd import flat, load, store
 from nopad.ops.crf.checks import check_same_lengths, check_tags
 from nopad.ops.crf.cpu.chain import LANES, Batch, make_chain, round_rows, transposed
 from nopad.ops.crf.cpu.counts import Gradients, Moves, count_moves, empty_gradients, round_counts
 from nopad.ops.crf.cpu.flow import Flow, flow_back
-from nopad.ops.crf.cpu.lattice import Forward, Lattice, plan_forward, sum_paths
+from nopad.ops.crf.cpu.lattice import Forward, Lattice, any_forbidden, plan_forward, sum_paths
 from nopad.ops.crf.cpu.sweep import Sweep, group_of, packed, plan_sweep
 from nopad.tensors.arrays import HostArray
+from nopad.tensors.checks import refuse_finite_masks
 from nopad.tensors.shape import Shape
 
 Lattices = tuple[HostArray, HostArray]  # of all paths, and of those that fit partial tags, if any
+_FINE, _BAD_TAGS, _TINY_TOTAL = range(3)
 
 
 def loss(
@@ -39,25 +41,27 @@ def loss(
     tables = memory.empty((count, 2, rows, size + -size % LANES), np.float64)
     lattices = tables, np.zeros((count, shape.sequences), np.bool_)
     batch = Batch(emissions, transitions, start, end, shape.offsets)
-    if not _loss(batch, (tags, tag_shape.offsets, unknown_tag or 0), lattices, losses):
+    totals, gold = np.zeros((2, shape.sequences)), (tags, tag_shape.offsets, unknown_tag or 0)
+    if (outcome := _loss(batch, gold, (lattices, totals, losses))) == _BAD_TAGS:
         check_same_lengths(shape, tag_shape)
         _refuse(tags, shape, size, unknown_tag)
+    if outcome == _TINY_TOTAL:
+        refuse_finite_masks("crf_loss", totals.min(0))
     return losses, *lattices
 
 
 @entry
-def _loss(call: Call, batch: Batch, gold: Any, lattices: Lattices, losses: HostArray) -> bool:
+def _loss(call: Call, batch: Batch, gold: Any, results: Any) -> int:
     flush_denormals(call)
-    (rows, size), is_partial = batch.emissions.shape, len(lattices[0]) > 1
+    (rows, size), is_partial = batch.emissions.shape, len(results[0][0]) > 1
     tags, tag_offsets, unknown = gold
     if not _are_equal(batch.offsets, tag_offsets) or not _are_tags(tags, size, unknown):
-        return False
+        return _BAD_TAGS
     chain = make_chain(call, batch)
     team, tasks, sweep = plan_sweep(call, chain, batch.offsets, 0.0)
     labels = tags, unknown, allocate(call, (rows * is_partial, size), batch.emissions)
-    results = lattices, allocate(call, (2, len(losses)), np.float64), losses
     run(team, _find_losses, tasks, sweep, plan_forward(call, chain, batch), labels, results)
-    return True
+    return _TINY_TOTAL if any_forbidden(flat(results[1])) else _FINE
 
 
 @inline

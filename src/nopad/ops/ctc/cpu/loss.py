@@ -19,6 +19,7 @@ from nopad.ops.ctc.cpu.lattice import Batch
 from nopad.ops.ctc.cpu.recursion import Segment, advance, retreat, start_in_blank, tabulate
 from nopad.ops.rows.cpu.softmax import MARGIN, SCALE, SHIFT, fill_all_norms, padded
 from nopad.tensors.arrays import HostArray
+from nopad.tensors.checks import SWALLOWS, refuse_finite_masks
 from nopad.tensors.shape import Shape
 
 # Above this, over all threads, a sequence is cut into segments, each recomputed from a checkpoint
@@ -69,12 +70,14 @@ def forward(
     if not _sum_batch(batch, options, (losses, norms, occupancy if slots else None)):
         check_labels("ctc_loss", labels, label_shape.offsets, logits.shape[1], blank)
         refuse_probabilities("ctc_loss", logits, shape.offsets)
+        if slots:  # the loss itself is right
+            refuse_finite_masks("ctc_loss", -losses)
     return losses, norms, occupancy
 
 
 @entry
 def _sum_batch(call: Call, batch: Batch, options: _Options, results: Any) -> bool:
-    """Return False at a bad label, or if the logits may be probabilities."""
+    """Return False at a bad label, if the logits may be probabilities, or at a huge loss."""
     flush_denormals(call)
     if lattices.has_bad_label(batch):
         return False
@@ -90,6 +93,9 @@ def _sum_batch(call: Call, batch: Batch, options: _Options, results: Any) -> boo
     elif has_norms:
         fill_all_norms(call, logits, norms)
     run(team, _sum_paths, sequences, batch, options, has_norms, work, results)
+    for sequence in range(sequences):
+        if results[0][sequence] > SWALLOWS:
+            return False
     return not _may_hold_probabilities(logits, batch.offsets)
 
 
