@@ -53,7 +53,7 @@ def _attention(widths, group, causal, window):
         return attention_entries.sample(rng, lengths, lengths[::-1], (2 * group, 2), widths)
 
     name, calls = f"attention-{widths}-{group}", (nopad.attention, attention.attention)
-    return _row(name, *calls, sample, causal=causal, window=window)
+    return _row(name, *calls, sample, causal=causal, window=window, align="end")
 
 
 def _conv(each, groups, stride, dilation, padding):

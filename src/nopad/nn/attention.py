@@ -1,6 +1,6 @@
 """`MultiheadAttention`: torch's module, which also attends within the sequences of a `Ragged`."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ class MultiheadAttention(Layer, torch.nn.MultiheadAttention):
 
     Given three `Ragged` of `(rows, features)`, it returns a `Ragged` and None: the weights are
     never held, whatever `need_weights` says. They take no mask, and `is_causal` works without one.
+    Beside it, `align` says where unequal lengths line up, as in `nopad.attention`.
 
     Example:
         >>> import torch
@@ -41,8 +42,11 @@ class MultiheadAttention(Layer, torch.nn.MultiheadAttention):
         attn_mask: Tensor | None = None,
         average_attn_weights: bool = True,
         is_causal: bool = False,
+        *,
+        align: Literal["start", "end"] | None = None,
     ) -> tuple[Any, Tensor | None]:
         if not (isinstance(query, Ragged) or isinstance(key, Ragged) or isinstance(value, Ragged)):
+            _check_dense(query, key, value, align)
             options = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
             return super().forward(query, key, value, *options)
         # As in torch, `is_causal` promises that a mask beside it is the causal one.
@@ -64,7 +68,9 @@ class MultiheadAttention(Layer, torch.nn.MultiheadAttention):
         k = self._to_heads("key", key, weights[1], biases[1])
         v = self._to_heads("value", value, weights[2], biases[2])
         dropout = self.dropout if self.training else 0.0
-        mixed = attention(q, k, v, causal=bool(is_causal), dropout=dropout).values.flatten(1)
+        mixed = attention(
+            q, k, v, causal=bool(is_causal), align=align, dropout=dropout
+        ).values.flatten(1)
         return q.with_values(linear(mixed, self.out_proj.weight, self.out_proj.bias)), None
 
     def _to_heads(self, name: str, x: Ragged, weight: Tensor, bias: Tensor | None) -> Ragged:
@@ -72,3 +78,15 @@ class MultiheadAttention(Layer, torch.nn.MultiheadAttention):
         check_shape(_OP, f"{name}.values", x.values, "rows", weight.shape[1])
         projected = linear(to_torch(x.values), weight, bias)
         return x.with_values(projected.unflatten(1, (self.num_heads, self.head_dim)))
+
+
+def _check_dense(query: Any, key: Any, value: Any, align: str | None) -> None:
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        # `torch.fx` passes stand-ins. Torch itself serves some calls in the older, strided layout.
+        if isinstance(x, Tensor) and x.layout == torch.jagged:
+            raise TypeError(
+                f"{_OP}: {name} is a jagged nested tensor. Pass Ragged.from_nested({name}), which "
+                "copies nothing, and call to_nested() on the result."
+            )
+    if align is not None:
+        raise ValueError(f"{_OP}: align works only on a Ragged. Give dense tensors an attn_mask.")

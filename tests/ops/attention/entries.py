@@ -19,6 +19,19 @@ def sample_cross(rng, lengths):
     return sample(rng, lengths, [(n + 2) % 11 for n in lengths], (4, 2), (3, 18))
 
 
+def sample_biased(rng, lengths):
+    return *sample_cross(rng, lengths), rng.standard_normal((4, 5))
+
+
+def attention(q, k, v, bias=None, **options):
+    return nopad.attention(q, k, v, bias=bias, **options)
+
+
+def bad_bias(q, k, v, bias):
+    yield (q, k, v, bias[1:]), ValueError, r"bias has shape \(3, 5\), but must be \(4, 2R \+ 1\)"
+    yield (q, k, v, bias[:, 1:]), ValueError, "bias has 4 columns, but needs an odd number"
+
+
 def bad(q, k, v):
     yield (q.values, k, v), TypeError, "q must be a Ragged"
     yield (q, k, v.values), TypeError, "v must be a Ragged"
@@ -32,12 +45,13 @@ def bad(q, k, v):
     yield (*(x.with_values(x.values[..., :0]) for x in (q, k)), v), ValueError, "width 0"
 
 
-def _row(name, draw, **options):
-    calls = (partial(function, **options) for function in (nopad.attention, reference.attention))
+def _row(name, draw, bad=bad, **options):
+    calls = (partial(function, **options) for function in (attention, reference.attention))
     return Operator(name, *calls, draw, bad)
 
 
 ENTRIES = [
     _row("attention", sample),
-    _row("attention-cross-window", sample_cross, causal=True, window=3, scale=0.4),
+    _row("attention-cross-window", sample_cross, causal=True, window=3, align="start", scale=0.4),
+    _row("attention-bias-chunk", sample_biased, bad_bias, causal=True, chunk=3, align="end"),
 ]

@@ -24,7 +24,7 @@ def test_matches_torch(options, causal):
         mask = torch.ones(len(q), len(k), dtype=torch.bool).triu(1) if causal else None
         return theirs(q, k, v, attn_mask=mask)[0]
 
-    result, weights = ours(*args, is_causal=causal)
+    result, weights = ours(*args, is_causal=causal, align="start")
     expected = Ragged.from_list([*map(alone, *args)])
     assert weights is None
     assert_close(result, expected, 1e-11)
@@ -79,3 +79,18 @@ def test_one_graph_serves_every_batch():
     for stance, x in (("default", _batch([3, 6])), ("fail_on_recompile", _batch([5, 0, 7, 1]))):
         with torch.compiler.set_stance(stance):
             assert_close(run(compiled, x), run(layer, x), 1e-11)
+
+
+def test_a_jagged_tensor_is_told_the_way():
+    nested = Ragged.from_lengths(torch.randn(5, 8), [3, 2]).to_nested()
+    with pytest.raises(TypeError, match=r"Ragged.from_nested\(query\)"):
+        nn.MultiheadAttention(8, 2, batch_first=True)(nested, nested, nested)
+
+
+def test_the_newest_rows_attend_to_a_cache():
+    layer, x = nn.MultiheadAttention(8, 2), Ragged.from_lengths(torch.randn(5, 8), [3, 2])
+    newest = Ragged.from_lengths(x.values[[2, 4]], [1, 1])
+    with pytest.raises(ValueError, match="needs align"):
+        layer(newest, x, x, is_causal=True)
+    found, expected = (layer(q, x, x, is_causal=True, align="end")[0].values for q in (newest, x))
+    torch.testing.assert_close(found, expected[[2, 4]])

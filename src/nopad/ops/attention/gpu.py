@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nopad.ops.attention.checks import check_same_sequences
+from nopad.ops.attention.checks import check_lengths
 from nopad.ops.attention.definitions import ATTENTION
 from nopad.tensors.arrays import like
 from nopad.tensors.checks import as_floats, on_one_device
@@ -19,21 +19,35 @@ def attention(
     q: Ragged,
     k: Ragged,
     v: Ragged,
+    bias: Tensor | None,
     seed: Tensor | None,
     before: int,
     after: int,
+    chunk: int,
+    align: str | None,
     scale: float,
     dropout: float,
 ) -> Tensor:
     shape, k_shape, v_shape = (shape_of(_OP, "offsets", x) for x in (q, k, v))
     queries, keys, values = on_one_device(_OP, q=q.values, k=k.values, v=v.values).values()
     # With other lengths, that kernel would line up the ends of the sequences, not their starts.
-    if dropout or not _has_kernel(queries, keys, values) or not shape.has_offsets(k_shape.offsets):
-        floats, shapes = as_floats(_OP, q=queries, k=keys, v=values), (shape, k_shape, v_shape)
-        return portable.run(ATTENTION, (*floats, *shapes, seed, before, after, scale, dropout))[0]
+    if (
+        dropout
+        or chunk
+        or bias is not None
+        or not _has_kernel(queries, keys, values)
+        or not shape.has_offsets(k_shape.offsets)
+    ):
+        floats, shapes = (
+            as_floats(_OP, q=queries, k=keys, v=values, bias=bias),
+            (shape, k_shape, v_shape),
+        )
+        return portable.run(
+            ATTENTION, (*floats, *shapes, seed, before, after, chunk, align, scale, dropout)
+        )[0]
     from torch.nn.attention.varlen import varlen_attn
 
-    check_same_sequences(k_shape, v_shape)
+    check_lengths(shape, k_shape, v_shape, align)
     if (group := queries.shape[1] // keys.shape[1]) > 1:
         keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
     offsets, longest = like(shape.offsets.astype("int32"), queries), shape.longest

@@ -1,4 +1,8 @@
-"""Attention in plain torch operations. Sequences of similar lengths are padded and run as one."""
+"""Attention in plain torch operations. Sequences of similar lengths are padded and run as one.
+
+A weight of 0 hides no NaN, in either pass. So what is differentiated has only finite numbers, and
+the others are added to the results of the queries that see them.
+"""
 
 import math
 
@@ -6,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nopad.ops.attention.checks import check_same_sequences
+from nopad.ops.attention.checks import check_lengths
 from nopad.ops.attention.dropout import draw, stream_of, threshold_and_gain
+from nopad.ops.attention.sight import Sight, sight_of
 from nopad.tensors.arrays import HostArray, like
 from nopad.tensors.shape import Shape
 
@@ -16,39 +21,73 @@ def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    bias: Tensor | None,
     q_shape: Shape,
     k_shape: Shape,
     v_shape: Shape,
     seed: Tensor | None,
     before: int,
     after: int,
+    chunk: int,
+    align: str | None,
     scale: float,
     dropout: float,
 ) -> Tensor:
-    check_same_sequences(k_shape, v_shape)
-    heads = q.shape[1]
+    check_lengths(q_shape, k_shape, v_shape, align)
+    heads, sight = q.shape[1], sight_of(q_shape, k_shape, before, after, chunk, align)
     k, v = (x.repeat_interleave(heads // k.shape[1], 1) for x in (k, v))
+    rises, falls = (sees_any(~is_short, sight) for is_short in (v < math.inf, v > -math.inf))
     q, k, v = (torch.cat([x, x.new_zeros((1, *x.shape[1:]))]) for x in (q * scale, k, v))
+    bounds = like(np.pad(sight, ((0, 0), (0, 1))), q)  # the row of padding sees nothing
     parts, places, done = [], np.empty(q_shape.rows, np.int64), 0
     for members in _groups(q_shape, k_shape):
         rows, key_rows = _padded_rows(q_shape, members), _padded_rows(k_shape, members)
         places[rows[rows >= 0]] = done + np.flatnonzero(rows >= 0)
         done += rows.size
         at, key_at = like(rows, q), like(key_rows, q)
-        i, j = (torch.arange(x.shape[1], device=q.device) for x in (rows, key_rows))
-        ahead = j - i[:, None]
-        is_real = (at >= 0)[:, None, :, None] & (key_at >= 0)[:, None, None]
-        is_seen = is_real & (ahead >= -before) & (ahead <= after)
-        scores = torch.einsum("bihd,bjhd->bhij", q[at], k[key_at]).masked_fill(~is_seen, -math.inf)
-        is_blind = (scores == -math.inf).all(-1, keepdim=True)
-        weights = scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)
+        (own, first, end), key = bounds[:, at[:, None, :, None]], key_at[:, None, None]
+        added = None if bias is None else _look_up(bias, (key - own)[:, 0])
+        weights, is_lost = _weights(q[at], k[key_at], added, (key >= first) & (key < end))
         if seed is not None:
             threshold, gain = threshold_and_gain(dropout)
             head = torch.arange(heads, device=q.device)[:, None, None]
+            j = torch.arange(key_rows.shape[1], device=q.device)
             levels = draw(stream_of(seed, head, at[:, None, :, None]), j)
             weights = weights * (levels >= threshold) * gain
-        parts.append(torch.einsum("bhij,bjhd->bihd", weights, v[key_at]).flatten(0, 1))
-    return torch.cat(parts)[like(places, q)]
+        mixed = _plus(weights @ finite(v[key_at]).transpose(1, 2), is_lost, math.nan)
+        parts.append(mixed.transpose(1, 2).flatten(0, 1))
+    return _plus(_plus(torch.cat(parts)[like(places, q)], rises, math.inf), falls, -math.inf)
+
+
+def finite(x: Tensor) -> Tensor:
+    return x.masked_fill(~x.isfinite(), 0)
+
+
+def sees_any(flags: Tensor, sight: Sight) -> Tensor:
+    """For each query, whether a flag is set in any row of the keys that it sees."""
+    counts = torch.cat([flags.new_zeros((1, *flags.shape[1:])), flags]).cumsum(0, dtype=torch.int32)
+    return counts[like(sight.end, flags)] > counts[like(sight.first, flags)]
+
+
+def _plus(x: Tensor, where: Tensor, number: float) -> Tensor:
+    return x + torch.where(where, number, 0).to(x.dtype)
+
+
+def _look_up(bias: Tensor, ahead: Tensor) -> Tensor:
+    reach = bias.shape[1] // 2
+    return bias[:, reach + ahead.clamp(-reach, reach)].transpose(0, 1)
+
+
+def _weights(q: Tensor, k: Tensor, bias: Tensor | None, is_seen: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights of the finite scores, and which queries see one that is NaN or +inf."""
+    raw = torch.einsum("bihd,bjhd->bhij", q.detach(), k.detach())
+    scores = torch.einsum("bihd,bjhd->bhij", finite(q), finite(k))
+    if bias is not None:
+        raw, scores = raw + bias.detach(), scores + bias
+    counts = is_seen & raw.isfinite()
+    is_blind = ~counts.any(-1, keepdim=True)
+    weights = scores.masked_fill(~counts, -math.inf).masked_fill(is_blind, 0).softmax(-1)
+    return weights.masked_fill(~counts, 0), (is_seen & ~(raw < math.inf)).any(-1, keepdim=True)
 
 
 def _groups(queries: Shape, keys: Shape) -> list[HostArray]:

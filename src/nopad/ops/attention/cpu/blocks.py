@@ -5,19 +5,18 @@ across a vector, and only queries are transposed. Lanes past the last query hold
 no result. Blocks start at fixed positions of a sequence, so its bits depend on nothing else.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
 
 from nopad.cpu.compiler import target
-from nopad.cpu.compiler.jit import inline, routine
+from nopad.cpu.compiler.jit import inline, routine, subroutine
 from nopad.cpu.compiler.tracing import VectorType, coerce, traced
 from nopad.cpu.packing import transpose_square
 from nopad.cpu.runtime.call import Call, allocate
 from nopad.cpu.runtime.scheduler import Task, Team, span, team_for
-from nopad.cpu.simd import iota, lanes, load, prefetch, splat, store, where
+from nopad.cpu.simd import any_lane, iota, lanes, load, prefetch, splat, store, to_bits, where
 from nopad.ops.attention.cpu.product import product
 from nopad.ops.attention.dropout import draw, stream_of
 from nopad.tensors.arrays import HostArray
@@ -26,6 +25,7 @@ KEYS = 64  # in a block: at a width of 64 they fill half of L1
 TILE = 64 if target.VECTOR_BITS == 512 else 32  # queries in a block
 CHUNK = 256  # queries that share one copy of a block of keys
 SCORE_ROW = TILE + 16  # an odd number of cache lines, so that a column fills no cache set
+STRIP = KEYS * SCORE_ROW  # after a block of scores, there is room for a number per diagonal
 NANOSECONDS_PER_MULTIPLY_ADD = 1 / 40
 _STAGGER = 336  # keeps the starts of a worker's buffers in different cache sets
 _SETUP_ROWS = 12  # copying a row in and out costs as much as this many scores
@@ -37,16 +37,19 @@ class Problem(NamedTuple):
     v: HostArray
     q_offsets: HostArray
     k_offsets: HostArray
-    before: int  # query i sees the keys from `i - before` to `i + after`
+    before: int  # the query at position i sees the keys from `i - before` to `i + after`
     after: int
     scale: float
     seed: int
     threshold: int
     gain: float
+    bias: HostArray  # `(heads, 2R + 1)`, or `(0, 0)`
+    chunk: int  # unless it is 0, a query sees no key in a later chunk of so many positions
+    aligns_ends: bool
 
 
 class Block(NamedTuple):
-    """Positions in a sequence."""
+    """Positions in a sequence, which count from its first key."""
 
     query: int
     queries: int
@@ -85,7 +88,7 @@ def running_costs(call: Call, problem: Problem) -> HostArray:
 
 @inline
 def new_buffers(team: Team, problem: Problem, count: int) -> HostArray:
-    size = max(CHUNK * row_room(problem), KEYS * SCORE_ROW) + _STAGGER
+    size = max(CHUNK * row_room(problem), STRIP + KEYS + TILE) + _STAGGER
     return allocate(team.call, (team.size, count, size), problem.q)
 
 
@@ -100,24 +103,47 @@ def share_of(task: Task, costs: HostArray, sequence: int, parts: int) -> tuple[i
 
 
 @inline
+def whole(problem: Problem, sequence: int) -> Block:
+    """All the queries and keys of a sequence."""
+    queries = problem.q_offsets[sequence + 1] - problem.q_offsets[sequence]
+    keys = problem.k_offsets[sequence + 1] - problem.k_offsets[sequence]
+    return Block(keys - queries if problem.aligns_ends else 0, queries, 0, keys)
+
+
+@inline
+def _end_of_sight(problem: Problem, query: int) -> int:
+    end, chunk = query + problem.after + 1, problem.chunk
+    return min(end, (query + chunk) // chunk * chunk) if chunk else end
+
+
+@inline
 def visible(problem: Problem, query: int, queries: int, key: int, end: int) -> Block:
     """The queries, with those keys from `key` to `end` that any of them sees. There may be none."""
-    first = max(key, query - problem.before)
-    return Block(query, queries, first, min(end, query + queries + problem.after) - first)
+    first, end = (
+        max(key, query - problem.before),
+        min(end, _end_of_sight(problem, query + queries - 1)),
+    )
+    return Block(query, queries, first, end - first)
 
 
 @routine
 def copy_in(
     x: HostArray, row: int, rows: int, head: int, factor: float, out: HostArray, room: int
-) -> None:
-    """Copy a head's rows side by side: in `x` they lie so far apart that they share cache sets."""
+) -> int:
+    """Copy a head's rows side by side: in `x` they lie so far apart that they share cache sets.
+
+    Returns 1 if they are *wild*: if one holds a NaN, or a number whose square is infinite.
+    """
     _, heads, width = x.shape
-    scale = splat(factor, x)
+    scale, wild = splat(factor, x), to_bits(splat(0, x))
     for i in range(rows):
         at = ((row + i) * heads + head) * width
         for j in range(0, width, lanes(x)):
             prefetch(x, at + width + j)  # the next head's
-            store(out, i * room + j, load(x, at + j, width - j) * scale)
+            part = load(x, at + j, width - j) * scale
+            store(out, i * room + j, part)
+            wild |= to_bits(part * part * 0)
+    return int(any_lane(wild != 0))
 
 
 @routine
@@ -140,16 +166,27 @@ def dots(
 
 
 @inline
-def hide(problem: Problem, block: Block, scores: HostArray) -> None:
-    """Set the scores outside the window to -inf."""
+def hide(problem: Problem, block: Block, scores: HostArray, filler: float) -> None:
+    """Put `filler` where a query must not see a key."""
+    sees_first = block.query + block.queries - 1 - problem.before <= block.key
+    if sees_first and block.key + block.keys <= _end_of_sight(problem, block.query):
+        return
     for j in range(block.keys):
-        own = block.key + j - block.query
-        first, last = own - problem.after, own + problem.before
+        key = block.key + j
+        ahead = min(problem.after, key % problem.chunk) if problem.chunk else problem.after
+        first, last = key - block.query - ahead, key - block.query + problem.before
         if first > 0 or last < block.queries - 1:
             for i in range(0, block.queries, lanes(scores)):
                 at, lane = j * SCORE_ROW + i, iota(scores)
                 is_seen = (lane >= first - i) & (lane <= last - i)
-                store(scores, at, where(is_seen, load(scores, at), -math.inf))
+                store(scores, at, where(is_seen, load(scores, at), filler))
+
+
+@subroutine
+def mark_seen(problem: Problem, block: Block, marks: HostArray) -> None:
+    """1 where a query sees a key, and 0 elsewhere."""
+    marks[: block.keys * SCORE_ROW] = 1
+    hide(problem, block, marks, 0.0)
 
 
 @traced
@@ -165,7 +202,7 @@ def _draws(streams: Any, key: Any) -> Any:
 
 @inline
 def drop(problem: Problem, block: Block, first_row: int, head: int, weights: HostArray) -> None:
-    """Apply dropout. `first_row` is that of the sequence's queries."""
+    """Apply dropout. `first_row` is the row that a query at position 0 has."""
     if problem.gain == 1:
         return
     for i in range(0, block.queries, lanes(weights)):

@@ -7,6 +7,7 @@ from nopad.cpu.runtime.call import Call, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, poll, run, task_count
 from nopad.cpu.simd import lanes, load, maximum, prefetch, splat, store, where
 from nopad.cpu.vecmath import exp_nonpositive
+from nopad.ops.attention.cpu.bias import add_bias
 from nopad.ops.attention.cpu.blocks import (
     CHUNK,
     KEYS,
@@ -19,18 +20,20 @@ from nopad.ops.attention.cpu.blocks import (
     dots,
     drop,
     hide,
+    mark_seen,
     plan,
     row_room,
     share_of,
     transpose,
     visible,
+    whole,
 )
-from nopad.ops.attention.cpu.product import product
+from nopad.ops.attention.cpu.product import guarded_product
 from nopad.tensors.arrays import HostArray
 
 # Where a buffer keeps each query's largest score, its sum of weights, and what rescales its result.
 _PEAK, _TOTAL, _FACTOR = 0, CHUNK, 2 * CHUNK
-BUFFERS = 6
+BUFFERS = 7
 
 
 @entry
@@ -66,6 +69,7 @@ def _attend_chunk(
 ) -> None:
     (sequence, head, query, count), (out, norms) = place, results
     queries, keys, values, scores, sums, state = own[0], own[1], own[2], own[3], own[4], own[5]
+    marks, pairs = own[6], whole(problem, sequence)
     (_, heads, width), out_width, room = problem.q.shape, out.shape[2], row_room(problem)
     q_row, k_row = problem.q_offsets[sequence], problem.k_offsets[sequence]
     k_head = head * problem.k.shape[1] // heads
@@ -75,25 +79,29 @@ def _attend_chunk(
         store(state, _PEAK + i, splat(-math.inf, out))
         store(state, _TOTAL + i, splat(0, out))
 
-    seen = visible(problem, query, count, 0, problem.k_offsets[sequence + 1] - k_row)
+    seen = visible(problem, pairs.query + query, count, 0, pairs.keys)
     for key in range(seen.key, seen.key + seen.keys, KEYS):
         end = min(key + KEYS, seen.key + seen.keys)
         copy_in(problem.k, k_row + key, end - key, k_head, 1.0, keys, room)
-        copy_in(problem.v, k_row + key, end - key, k_head, 1.0, values, room)
+        is_wild = copy_in(problem.v, k_row + key, end - key, k_head, 1.0, values, room)
         for i in range(0, count, TILE):
-            block = visible(problem, query + i, min(TILE, count - i), key, end)
+            block = visible(problem, seen.query + i, min(TILE, count - i), key, end)
             if block.keys <= 0:
                 continue
             skipped, tile = (block.key - key) * room, sums[i * room :]
             dots(block, keys[skipped:], room, queries[i * room :], width, scores)
-            hide(problem, block, scores)
+            add_bias(problem, block, head, scores)
+            hide(problem, block, scores, -math.inf)
             _to_weights(block, scores, state[i:])
-            drop(problem, block, q_row, head, scores)
+            drop(problem, block, q_row - pairs.query, head, scores)
             has_begun = block.key > max(0, block.query - problem.before)
             if has_begun:
                 _rescale(tile, block.queries, room, state[_FACTOR + i :])
+            if is_wild:
+                mark_seen(problem, block, marks)
             weights, sizes = (scores, 1, SCORE_ROW), (block.queries, out_width, block.keys)
-            product((tile, room), weights, (values[skipped:], room), sizes, has_begun)
+            rows = values[skipped:], room
+            guarded_product(is_wild, marks, (tile, room), weights, rows, sizes, has_begun)
         poll(task, 2 * count * KEYS * room * NANOSECONDS_PER_MULTIPLY_ADD)
 
     for i in range(0, count, lanes(out)):

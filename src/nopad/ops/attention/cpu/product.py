@@ -7,7 +7,7 @@ often one vector wide, and take less time than that plan.
 from typing import Any
 
 from nopad.cpu.compiler import target
-from nopad.cpu.compiler.jit import routine
+from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.compiler.tracing import Variable, loop, traced, when
 from nopad.cpu.simd import fma, lanes, load, splat, store
 from nopad.tensors.arrays import HostArray
@@ -67,3 +67,31 @@ def product(
             height = left if left <= _HEIGHT else min(_HEIGHT, (left + 1) >> 1)
             _run_tile(height, vectors, (c, a, b, depth, adds), row, column)
             row += height
+
+
+@inline
+def guarded_product(
+    is_wild: int, marks: HostArray, c: tuple, a: tuple, b: tuple, sizes: tuple, adds: bool
+) -> None:
+    """`product`. A weight of 0 hides no NaN, so beside wild numbers only marked terms count."""
+    if is_wild:
+        _marked_product(marks, c, a, b, sizes, adds)
+    else:
+        product(c, a, b, sizes, adds)
+
+
+@routine
+def _marked_product(
+    marks: HostArray, c: tuple, a: tuple, b: tuple, sizes: tuple, adds: bool
+) -> None:
+    """`marks` is laid out as `a` is. The order is `product`'s, so clean rows keep their bits."""
+    (out, out_row), (left, left_row, left_step), (right, right_row) = c, a, b
+    rows, columns, depth = sizes
+    for row in range(rows):
+        for column in range(0, columns, lanes(out)):
+            total, out_at = splat(0, out), row * out_row + column
+            for k in range(depth):
+                at = row * left_row + k * left_step
+                if marks[at] != 0:
+                    total = fma(splat(left[at], out), load(right, k * right_row + column), total)
+            store(out, out_at, total + load(out, out_at) if adds else total)
