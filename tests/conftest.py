@@ -10,7 +10,7 @@ import torch
 from hypothesis import settings
 
 import nopad
-from nopad.cpu.runtime import call
+from nopad.cpu.runtime import call, threads
 from nopad.gpu import routing
 
 if not torch.cuda.is_available():
@@ -35,6 +35,7 @@ def use_threads(monkeypatch):
     """A function that sets the thread count, and makes even the smallest job use them all."""
     monkeypatch.setattr(call, "_NANOSECONDS_PER_THREAD", 0)
     monkeypatch.setattr(call, "_idle", deque())
+    monkeypatch.setattr(threads, "most_by_default", lambda: sys.maxsize)
     yield nopad.set_num_threads
     nopad.set_num_threads(None)
 

@@ -118,7 +118,7 @@ class _Pairs(Format):
         repeated = coerce(word, words.kind)
         if instructions.has_bfloat16_dot():
             return instructions.dot_bfloat16_pairs(repeated, words, sums)
-        # The instruction's own order, so that every processor sums alike.
+        # The order of x86's instruction, so that the sums are the same without it.
         sums = fma(from_bits(repeated & -0x10000), from_bits(words & -0x10000), sums)
         return fma(from_bits(repeated << 16), from_bits(words << 16), sums)
 

@@ -56,13 +56,19 @@ _BFLOAT = _BFloat()  # one instance, as types are compared by identity
 
 
 def has_bfloat16_dot() -> bool:
+    if target.IS_ARM:
+        return target.VECTOR_BITS == 128 and target.has("bf16")
     return target.VECTOR_BITS == 512 and target.has("avx512bf16")
 
 
 def dot_bfloat16_pairs(a: Value, b: Value, sums: Value) -> Value:
-    """To each lane of `sums`, add both products of the pairs in that lane of `a` and `b`."""
+    """To each lane of `sums`, add both products of the pairs in that lane of `a` and `b`.
+
+    Arm rounds these sums to odd, so their last bits are not those of other processors.
+    """
     operands = (builder().bitcast(x.code, ir.VectorType(_BFLOAT, 2 * x.lanes)) for x in (a, b))
-    name = "llvm.x86.avx512bf16.dpbf16ps.512"
+    on_arm, on_x86 = "llvm.aarch64.neon.bfdot.v4f32.v8bf16", "llvm.x86.avx512bf16.dpbf16ps.512"
+    name = on_arm if target.IS_ARM else on_x86
     return Value(sums.kind, call_llvm(name, sums.code.type, sums.code, *operands))
 
 
@@ -72,7 +78,7 @@ HAS_SIGNED_BYTES = target.IS_ARM
 
 def has_byte_dot() -> bool:
     """Whether one instruction sums four products of bytes, at the width in use."""
-    if target.IS_ARM:
+    if target.IS_ARM:  # i8mm's usdot would add no speed, and its smmla needs another layout
         return target.has("dotprod") and target.VECTOR_BITS == 128
     return target.has("avx512vnni") or (target.has("avxvnni") and target.VECTOR_BITS < 512)
 

@@ -1,8 +1,9 @@
 """How much memory a result may take."""
 
+import ctypes
 import functools
-import math
 import os
+import sys
 from pathlib import Path
 
 
@@ -17,9 +18,11 @@ def check_fits(size: int) -> None:
 
 @functools.cache
 def _memory_limit() -> float:
-    limit = math.inf
-    if hasattr(os, "sysconf"):
-        limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX: its own size, then the memory's
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return status[1]
+    limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     try:
         return min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     except (OSError, ValueError):  # not in a container, or one without a limit

@@ -1,8 +1,9 @@
 """The processor that kernels are compiled for. `instructions` has what is spelled for it alone."""
 
+import ctypes
 import os
 import re
-from pathlib import Path
+import sys
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -24,13 +25,20 @@ IS_X86 = ARCHITECTURE == "x86_64"
 IS_ARM = ARCHITECTURE in ("aarch64", "arm64")
 
 
+# Which entry of Linux's auxiliary vector tells of each, and which bit: AT_HWCAP and AT_HWCAP2.
+_ARM_CAPABILITIES = {"+dotprod": (16, 20), "+bf16": (26, 14)}
+
+
+def _arm_dot_products() -> list[str]:
+    """LLVM does not report them."""
+    if sys.platform == "linux":
+        ask = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+        return [name for name, (entry, bit) in _ARM_CAPABILITIES.items() if ask(entry) >> bit & 1]
+    return ["+dotprod"] if sys.platform == "darwin" else []
+
+
 def _host_features() -> str:
-    """LLVM does not report Arm's dot product, which every Apple processor has."""
-    listing = Path("/proc/cpuinfo")
-    has_dot = IS_ARM and (
-        "apple" in TRIPLE or (listing.exists() and "asimddp" in listing.read_text())
-    )
-    return ",".join(filter(None, [host_features(), "+dotprod" * has_dot]))
+    return ",".join(filter(None, [host_features(), *(_arm_dot_products() if IS_ARM else [])]))
 
 
 _NAME, _FEATURES = chosen_processor
@@ -71,7 +79,8 @@ _X86_LEVELS = {
         for more in ("", ",+avx512vnni", ",+avx512vnni,+avx512bf16")
     ],
 }
-_OTHER_LEVELS = {128: [Processor("generic", more) for more in ("", "+dotprod")[: 1 + IS_ARM]]}
+_OTHER_FEATURES = ["", "+dotprod", "+dotprod,+bf16"] if IS_ARM else [""]
+_OTHER_LEVELS = {128: [Processor("generic", features) for features in _OTHER_FEATURES]}
 BASELINES = _X86_LEVELS if IS_X86 else _OTHER_LEVELS
 """For each vector width, what its processors have in common, without and with dot products."""
 

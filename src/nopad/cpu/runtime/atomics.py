@@ -1,4 +1,9 @@
-"""Atomic operations on int64 arrays, by which tasks and threads wait for each other."""
+"""Atomic operations on int64 arrays, by which tasks and threads wait for each other.
+
+Every read acquires, and every update both acquires and releases. So a thread that sees an update
+also sees all that was written before it, on Arm as on x86, and other data need only plain stores.
+There is no atomic store: only updates keep that chain whole when several threads add to a counter.
+"""
 
 import sys
 from typing import Any

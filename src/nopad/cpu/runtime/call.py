@@ -60,8 +60,10 @@ class _Host:
 
     def _recruit(self, _: float) -> int:
         fields, team = self._fields, getattr(sys.modules.get("torch"), "get_num_threads", int)()
-        count = threads.chosen_count or team or threads.get_num_threads()
-        openmp = threads.openmp() if count <= team else ()
+        most = threads.most_by_default()
+        count = threads.chosen_count or min(team, most) or threads.get_num_threads()
+        # OpenMP wakes its whole team, whose idle members would spin a quota away.
+        openmp = threads.openmp() if count <= team <= most else ()
         fields[PARALLEL], fields[THREAD_NUMBER], fields[OPENMP_SIZE] = *(openmp or (0, 0)), team
         if count > 1 and not openmp:
             fields[MAILBOX] = the_pool().address

@@ -67,6 +67,8 @@ def phase(crew: Crew, goal: int, work: Any, args: Any) -> int:
 
 @routine
 def _claim(crew: Crew, goal: int, has_finished: bool) -> int:
+    # A part's results are published by its addition to _DONE. Nobody leaves a phase without having
+    # acquired the last of those, so a claim orders nothing, and a stale look at one only fails.
     board, part = crew.board, crew.seat
     if (fetch_add(board, _DONE, 1) + 1 if has_finished else read(board, _DONE)) >= goal:
         return NO_PART

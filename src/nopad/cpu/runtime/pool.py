@@ -30,6 +30,7 @@ def post(mailbox: HostArray, routine: int, job: int, seats: int) -> bool:
     """Offer `routine(job)` to some helpers, unless another caller has them."""
     if not replace_if(mailbox, _IS_TAKEN, 0, 1):
         return False
+    # Plain stores: the last job's helpers are done with them, and opening the seats publishes them.
     mailbox[_ROUTINE], mailbox[_JOB], mailbox[_FINISHED] = routine, job, 0
     exchange(mailbox, _SEATS, seats)
     return True
@@ -37,6 +38,9 @@ def post(mailbox: HostArray, routine: int, job: int, seats: int) -> bool:
 
 @inline
 def count_awake(mailbox: HostArray) -> int:
+    """After `post`. A helper that is counted is sure to see the seats, even as it leaves."""
+    # The caller writes the seats and then looks here; a leaving helper does the reverse. Two reads
+    # could both miss the other's write. Of two updates of one counter, the later sees the earlier.
     return fetch_add(mailbox, _AWAKE, 0)
 
 
@@ -63,8 +67,9 @@ def _serve(mailbox: HostArray, patience: int) -> bool:
     while spins < patience:
         seats = read(mailbox, _SEATS)
         if seats > 0 and replace_if(mailbox, _SEATS, seats, seats - 1):
+            # Read only with a seat, which may be one of a later job than `seats` counted.
             _call(mailbox[_ROUTINE], mailbox[_JOB])
-            fetch_add(mailbox, _FINISHED, 1)
+            fetch_add(mailbox, _FINISHED, 1)  # publishes the results, and lets go of the job
             spins = 0
         relax(spins)
         spins += 1

@@ -215,6 +215,8 @@ def _work(job: _Job, worker: int) -> None:
             note_work(call, nanoseconds)
     set_float_mode(mode)
     fetch_add(board, _WORKING, -1)
+    # A helper may yet arrive. It is `withdraw`, or OpenMP's barrier, that keeps the board alive for
+    # that one, and that makes every helper's results visible to the caller.
     spins = 0
     while worker == 0 and read(board, _WORKING):  # only this thread can hear Ctrl-C for the rest
         if spins < _SPINS_BEFORE_SLEEP:

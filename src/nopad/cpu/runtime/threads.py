@@ -1,8 +1,8 @@
 """How many threads a job gets, and whose they are.
 
 Beside torch, jobs run on torch's own OpenMP threads, since a second pool would fight them while
-they spin. Otherwise, and after a fork, they run on a pool of ours. Numba's threading layer is never
-started.
+they spin. Otherwise, after a fork, and where torch has more threads than a CPU quota pays for, they
+run on a pool of ours. Numba's threading layer is never started.
 """
 
 import ctypes
@@ -11,6 +11,7 @@ import os
 import sys
 from pathlib import Path
 
+from nopad.cpu.runtime.quota import cores_in_quota
 from nopad.tensors.checks import as_int
 
 _FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags of a process
@@ -26,14 +27,27 @@ def set_num_threads(n: int | None) -> None:
 
 
 def get_num_threads() -> int:
-    """The count from `set_num_threads`, else torch's, else `OMP_NUM_THREADS`, else the cores."""
+    """The count from `set_num_threads`, else torch's, else `OMP_NUM_THREADS`, else the cores.
+
+    Torch's count and the cores are cut to a container's CPU quota, unless that variable is set.
+    """
     if chosen_count is not None:
         return chosen_count
-    if torch_count := getattr(sys.modules.get("torch"), "get_num_threads", int)():
-        return torch_count
+    torch_count = getattr(sys.modules.get("torch"), "get_num_threads", int)()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    count = torch_count or _count_in_environment() or cores or 1
+    return min(count, most_by_default())
+
+
+@functools.cache
+def most_by_default() -> int:
+    """Torch and the affinity mask count the host's cores, of which a container may get a share."""
+    return sys.maxsize if _count_in_environment() else int(min(cores_in_quota(), sys.maxsize))
+
+
+def _count_in_environment() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return int(asked) if asked.isdecimal() and int(asked) else cores or 1
+    return int(asked) if asked.isdecimal() else 0
 
 
 @functools.cache
