@@ -6,6 +6,23 @@ from hypothesis import given, settings, strategies as st
 
 from nopad.data import TokenBudgetSampler
 
+LENGTHS = [1 + 7 * at % 10 for at in range(100)]
+
+
+@pytest.fixture
+def join(monkeypatch):
+    """Pretend that `torch.distributed` has started."""
+
+    def join(rank, size):
+        for name, value in {
+            "is_initialized": True,
+            "get_world_size": size,
+            "get_rank": rank,
+        }.items():
+            monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
+
+    return join
+
 
 @settings(max_examples=200)
 @given(st.lists(st.integers(0, 10), max_size=40), st.integers(10, 30), st.integers(1, 6))
@@ -37,11 +54,42 @@ def test_the_order_depends_on_seed_and_epoch_alone():
     assert batches(0, 0) != batches(0, 1) != batches(1, 0) != batches(0, 0)
 
 
-def test_the_process_group_gives_the_defaults(monkeypatch):
-    for name, value in {"is_initialized": True, "get_world_size": 2, "get_rank": 1}.items():
-        monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
+def test_the_process_group_gives_the_defaults(join):
+    earlier = TokenBudgetSampler([1] * 4, 2, shuffle=False)
+    join(1, 2)
+    assert (len(earlier), list(earlier)) == (1, [[2, 3]])
     assert list(TokenBudgetSampler([1] * 4, 2, shuffle=False)) == [[2, 3]]
     assert list(TokenBudgetSampler([1] * 4, 2, shuffle=False, num_replicas=1)) == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize("lengths", [LENGTHS, [1, 12] * 4, [], [12]])
+def test_every_epoch_has_every_sample_in_equally_many_batches(lengths):
+    sampler = TokenBudgetSampler(lengths, 12)
+    count = len(sampler)
+    for epoch in range(30):
+        sampler.set_epoch(epoch)
+        assert len(sampler) == len(list(sampler)) == count
+        assert sorted(chain(*sampler)) == list(range(len(lengths)))
+        assert all(sum(lengths[i] for i in batch) <= 12 for batch in sampler)
+
+
+@pytest.mark.parametrize("processes", [1, 2, 3])
+@pytest.mark.parametrize("is_placed", [False, True])
+def test_accelerate_deals_each_sample_once_in_a_new_order(processes, is_placed):
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.PartialState(cpu=True)
+    loaders = []
+    for rank in range(processes):
+        place = {"num_replicas": processes, "rank": rank} if is_placed else {}
+        sampler = TokenBudgetSampler(LENGTHS, 24, **place)
+        loader = torch.utils.data.DataLoader(range(100), batch_sampler=sampler, collate_fn=list)
+        prepare = accelerate.data_loader.prepare_data_loader
+        loaders.append(prepare(loader, num_processes=processes, process_index=rank))
+    epochs = [[list(loader) for loader in loaders] for _ in range(2)]
+    assert epochs[0] != epochs[1]
+    for ranks in epochs:
+        assert {*map(len, ranks)} == {len(loaders[0])}
+        assert sorted(chain(*chain(*ranks))) == list(range(100))
 
 
 @pytest.mark.parametrize(
