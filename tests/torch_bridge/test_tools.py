@@ -22,7 +22,7 @@ RAGGED = [name for name in LAYERS if name.endswith("ragged")]
 PACKED = ["GRU-packed"]  # torch's own packing has only a first derivative, and no fake form
 WEIGHTLESS = ["CTCLoss"]
 PRIVATE = ["Conv1d", "Embedding", "EmbeddingBag"]  # those that Opacus can train
-ROWS = set()
+ROWS = {"autograd.Function", "DataParallel"}  # `test_functions.py` and `test_trainers.py` run these
 
 
 def tool(*rows, but=()):
@@ -307,6 +307,17 @@ def test_sharded_blocks_take_and_return_ragged(mesh):
     assert_trains_alike(model, sharded, lambda one: one(ids).values)
 
 
+def test_ddp_finds_the_parameters_behind_a_ragged_result(mesh):
+    model, x = nn.Conv1d(8, 3, 3, padding=1), Ragged.from_lengths(torch.randn(5, 8), [3, 2])
+    expected = torch.autograd.grad(model(x).square().sum(), model.weight)[0]
+    model.spare = torch.nn.Linear(2, 2)
+    shared = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+    for _ in range(2):
+        model.zero_grad()
+        shared(x).square().sum().backward()
+        assert_close(model.weight.grad, expected)
+
+
 def assert_trains_alike(model, sharded, run):
     for one in model, sharded:
         optimiser = torch.optim.SGD(one.parameters(), lr=0.1)
@@ -332,6 +343,33 @@ def test_opacus_is_right_or_refused(name):
     for at, sample in enumerate(args[0].split(1)):
         expected = torch.autograd.grad(model(sample).sin().sum(), list(model.parameters()))
         assert_close([gradient[at] for gradient in found], list(expected))
+
+
+@tool("Expanded weights", but=WEIGHTLESS)
+def test_expanded_weights_are_right_or_refused(name):
+    from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
+
+    model, args, _ = build(name)
+    expanded = call_for_per_sample_grads(model, batch_size=2)
+    if name not in ("Conv1d", "Embedding", "GRU", "GRU-packed", "RNN", "LSTM"):
+        with pytest.raises(RuntimeError, match=r"(?i)expanded weights"):
+            expanded(*args)
+        return
+    theirs = copy.deepcopy(model)
+    if name == "Conv1d":  # torch's layer has no causal padding
+        theirs.layer.padding = model.layer.padding = (1,)
+    if name in ("GRU", "Embedding"):  # these take the batch first
+        args = (args[0].transpose(0, 1),)
+    call_for_per_sample_grads(nn.to_torch(theirs), batch_size=2)(*args).sin().sum().backward()
+    expanded(*args).sin().sum().backward()
+    assert_close(*([it.grad_sample for it in one.parameters()] for one in (model, theirs)))
+
+
+def test_expanded_weights_name_an_option_that_torch_lacks():
+    from opacus.grad_sample import GradSampleModuleExpandedWeights
+
+    with pytest.raises(RuntimeError, match="torch's layer, which lacks peepholes"):
+        GradSampleModuleExpandedWeights(nn.LSTM(3, 4, peepholes=True))(torch.ones(2, 2, 3))
 
 
 @pytest.mark.parametrize("mode", ["mean", "max"])

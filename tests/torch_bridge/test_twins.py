@@ -116,7 +116,7 @@ class TestCells:
 
     def test_a_state_of_other_lengths_is_refused(self, name):
         state = self.state(name, lambda rows: Ragged.from_lengths(rows, [1, 2]))
-        with pytest.raises(ValueError, match="must have the lengths"):
+        with pytest.raises(ValueError, match="different offsets"):
             getattr(nn, name)(2, 4)(Ragged.from_lengths(_floats(3, 2), [2, 1]), state)
 
     def test_vmap_over_unbatched_steps(self, name):

@@ -8,6 +8,7 @@ from torch.nn.functional import conv1d, pad
 from nopad.nn.layer import Layer
 from nopad.ops.conv.api import as_geometry, sequence_conv
 from nopad.tensors.ragged import Ragged
+from nopad.torch_bridge.forms import unless_exported
 
 
 class Conv1d(Layer, torch.nn.Conv1d):
@@ -49,18 +50,24 @@ class Conv1d(Layer, torch.nn.Conv1d):
         is_known = self.padding in ("same", "valid") or len(self.padding) == 1
         return {} if is_known else {"padding": self.padding}
 
+    # The legacy exporter leaves "same" to the runtime, and ONNX Runtime refuses it with a dilation.
+    @unless_exported(lambda conv: conv.padding == "same" or bool(conv._beyond_torch()))
+    def _pads_first(self) -> bool:
+        return bool(self._beyond_torch())
+
     def _meet_opacus(self) -> None:
         pass
 
     def forward(self, input: Any) -> Any:
         is_ragged = isinstance(input, Ragged)
-        if not is_ragged and not self._beyond_torch():
+        if not is_ragged and not self._pads_first():
             return super().forward(input)
         stride, dilation, mode = self.stride[0], self.dilation[0], self.padding_mode
         *_, before, after = as_geometry(self.kernel_size[0], stride, self.padding, dilation)
         if not is_ragged:
             padded = pad(input, (before, after), "constant" if mode == "zeros" else mode)
             return conv1d(padded, self.weight, self.bias, stride, 0, dilation, self.groups)
+        self._is_expanded(input)  # which refuses a Ragged
         if mode != "zeros" and (before or after):
             raise ValueError(
                 f"Conv1d: a Ragged is padded only with zeros, but padding_mode is {mode!r}. "

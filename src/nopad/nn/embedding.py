@@ -38,6 +38,8 @@ class Embedding(Layer, torch.nn.Embedding):
         # Only torch can keep a nested tensor's ragged axis, or be the root of an fx trace.
         if not is_ragged and (isinstance(input, Proxy) or getattr(input, "is_nested", False)):
             return super().forward(input)
+        if self._is_expanded(input):
+            return super().forward(input)
         table, frozen_row = self.weight, self.padding_idx
         if self.max_norm is not None:
             table = with_max_norm(table, input, self.max_norm, self.norm_type, "embedding")

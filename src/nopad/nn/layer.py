@@ -8,7 +8,7 @@ from torch.fx import Proxy
 from torch.utils.hooks import BackwardHook
 
 from nopad.tensors.ragged import Ragged
-from nopad.torch_bridge.internals import OpenModule
+from nopad.torch_bridge.internals import OpenModule, has_expanded_weights
 
 _OPACUS_MARK = "ft_compute_sample_grad"  # it sets this on each layer for which it has no rule
 
@@ -66,6 +66,28 @@ class Layer(OpenModule):
             return False
         functions = [getattr(hook, "func", hook) for hook in self._full_backward_hooks()[0]]
         return any("opacus." in str(getattr(each, "__module__", "")) for each in functions)
+
+    def _is_expanded(self, input: object) -> bool:
+        """Whether the weights are expanded for gradients per sample, which is torch's work."""
+        if not has_expanded_weights(self):
+            return False
+        if isinstance(input, Ragged):
+            raise RuntimeError(
+                f"{type(self).__name__}: expanded weights, as of Opacus, find their samples along "
+                "an axis, which a Ragged lacks. Pass a padded tensor."
+            )
+        return True
+
+    def _as_torch(self, kind: type[torch.nn.Module]) -> torch.nn.Module:
+        """A layer of torch's class `kind` that shares all that this one holds."""
+        if options := self._beyond_torch():
+            raise RuntimeError(
+                f"{type(self).__name__}: expanded weights need torch's layer, which lacks "
+                f"{', '.join(options)}. Use torch.func's vmap of grad."
+            )
+        twin = object.__new__(kind)
+        vars(twin).update(vars(self))
+        return twin
 
     def _refuse_quantisation(self, qconfig: Any) -> None:
         """Torch gives every module a `qconfig`, then swaps only the exact classes that it knows.

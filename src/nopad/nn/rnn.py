@@ -98,6 +98,8 @@ class _Recurrent(Layer, torch.nn.RNNBase, Generic[_State]):
 
     def forward(self, input: _Input, hx: _State | None = None) -> tuple[_Input, _State]:
         """Run a `Ragged`, a `PackedSequence` or a dense tensor. The output is of the same kind."""
+        if self._is_expanded(input):
+            return self._as_torch(getattr(torch.nn, self.mode.partition("_")[0])).forward(input, hx)
         y, _, state = self._run(input, hx, False)
         return y, state
 

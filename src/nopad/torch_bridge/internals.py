@@ -7,7 +7,7 @@ import contextlib
 import operator
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -26,6 +26,8 @@ def _find(name: str, default: Any = None) -> Any:
 def _maybe(*_: object) -> bool:
     return True
 
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _onnx_translations: dict[Any, list[Any]] = {}
@@ -191,6 +193,78 @@ class OpenModule(torch.nn.Module):
             if old is not None and new is not None and new is not old and not old.is_meta:
                 self._buffers[name] = old.to(new.dtype) if new.is_meta else new.copy_(old)
         return self
+
+
+def has_expanded_weights(module: torch.nn.Module) -> bool:
+    """Whether torch is finding gradients per sample, with weights that only its functions take."""
+    for weight in module._parameters.values():  # noqa: SIM110  (a generator would double the cost)
+        if type(weight).__name__ == "ExpandedWeight":
+            return True
+    return False
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Have Dynamo skip this function's frame, as it skips torch's own, but not those below it."""
+    with contextlib.suppress(AttributeError, TypeError):
+        frames = _find("_C._dynamo.eval_frame")
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def wrap_function_apply(wrapper: Callable[..., Any]) -> None:
+    """Have each `autograd.Function` call `wrapper(function, apply, args, kwargs)`.
+
+    It goes on the class below `Function`, since Dynamo knows `Function.apply` by its identity.
+    """
+    between, base = _find("autograd.function._SingleLevelFunction"), _find("_C._FunctionBase")
+    if between is None or base is None:
+        return
+    own = vars(between).get("apply", vars(base)["apply"])
+
+    @never_compiled
+    def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(function, own.__get__(None, function), args, kwargs)
+
+    between.apply = classmethod(apply)
+
+
+def apply_between_graphs(picks: Callable[[type], bool], reason: str) -> None:
+    """Have Dynamo leave out each `autograd.Function` with an argument of a type that it `picks`.
+
+    It sees no gradient there, and would trace only `forward`. This runs in the first trace, which
+    may have passed such a call, and starts over.
+    """
+    kind = _find("_dynamo.variables.misc.AutogradFunctionVariable")
+    own, trace = getattr(kind, "call_apply", None), _find("_guards.TracingContext.try_get")
+    if own is None or trace is None or own.__module__ == __name__:
+        return
+
+    def call_apply(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        for arg in (*args, *kwargs.values()):
+            with contextlib.suppress(NotImplementedError):  # its type is unknown
+                if torch.is_grad_enabled() and picks(arg.python_type()):
+                    texts = {"gb_type": reason, "context": "", "explanation": reason}
+                    torch._dynamo.exc.unimplemented(**texts, hints=[])
+        return own(self, tx, args, kwargs)
+
+    kind.call_apply = call_apply
+    if trace() is not None:
+        raise torch._dynamo.exc.RestartAnalysis(restart_reason=reason)
+
+
+def watch_data_parallel(see: Callable[[object], None]) -> None:
+    """Show `see` each item but a tensor that `DataParallel` is about to scatter or gather."""
+    walks = _find("nn.parallel.scatter_gather")
+    if (own := getattr(walks, "_is_namedtuple", None)) is None:
+        return
+
+    @never_compiled
+    def is_namedtuple(item: object) -> bool:
+        see(item)
+        return own(item)
+
+    walks._is_namedtuple = is_namedtuple
 
 
 def is_fake(tensor: Tensor) -> bool:

@@ -61,3 +61,9 @@ def test_a_bias_and_chunks_beside_a_cache_with_hidden_nans(dynamo):
     for lengths in OTHER_LENGTHS:
         exported.assert_agrees(*inputs(lengths, lengths[::-1]))
     exported.assert_agrees(*inputs([9, 7], [8, 10]))
+
+
+def test_a_dilated_same_convolution_of_a_dense_tensor(dynamo):
+    conv = nn.Conv1d(2, 3, 3, padding="same", dilation=2)
+    exported = Exported(dynamo, lambda x: (conv(x),), (torch.randn(2, 2, 7),), [[0, 2]], conv)
+    exported.assert_agrees(torch.randn(3, 2, 11))
