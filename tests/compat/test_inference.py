@@ -55,6 +55,41 @@ def test_precision_reaches_the_layers_and_pickles(layers_built):
         load_inference_model(MODELS / "matcher/model", precision="half")
 
 
+@pytest.mark.parametrize(("precision", "error"), [("full", 1e-6), ("int8", 0.03)])
+@pytest.mark.parametrize(
+    ("kind", "inputs", "attributes", "expected"),
+    [
+        ("mul", {"X": "x", "Y": "w"}, {}, lambda x, w, b: x @ w),
+        (
+            "fc",
+            {"Input": "x", "W": "w", "Bias": "b"},
+            {"activation_type": "relu"},
+            lambda x, w, b: np.maximum(x @ w + b, 0),
+        ),
+        ("matmul", {"X": "x", "Y": "w"}, {"alpha": 2.0}, lambda x, w, b: 2 * x @ w),
+        ("matmul_v2", {"X": "x", "Y": "w"}, {"trans_y": True}, lambda x, w, b: x @ w.T),
+        ("matmul_v2", {"X": "x", "Y": "b"}, {}, lambda x, w, b: x @ b),
+    ],
+)
+def test_a_product_does_not_depend_on_the_batch(
+    kind, inputs, attributes, expected, precision, error, rng
+):
+    x, w, b = (rng.standard_normal(shape, np.float32) for shape in ((44, 128), (128, 128), 128))
+    data = program_bytes((kind, inputs, {"Out": "y"}, attributes), parameters=["w", "b"])
+    model = InferenceModel(data, {"w": w, "b": b}, precision=precision)
+    batch, exact = Ragged.from_lengths(x, [1, 3, 40]), expected(x.astype(float), w, b)
+    y = model(batch)[0].values
+    assert error / 100 < abs(y - exact).max() / abs(exact).max() < error
+    alone = [model(batch[at : at + 1])[0].values for at in range(3)]
+    np.testing.assert_array_equal(np.concatenate(alone), y)
+
+
+def test_a_precision_that_nothing_takes_is_refused(tmp_path):
+    (tmp_path / "__model__").write_bytes(program_bytes(("relu", *X_TO_Y, {})))
+    with pytest.raises(ValueError, match="precision='int8' would have no effect"):
+        load_inference_model(tmp_path, precision="int8")
+
+
 @pytest.mark.parametrize(
     "path", ["matcher/model", "matcher/model/model", "matcher/model/params", "recogniser/model"]
 )

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-import nopad
 from nopad.compat.paddle.inference import plan, room
 from nopad.compat.paddle.inference.rules import Value, plain, under
+from nopad.cpu.formats import FORMATS
 from nopad.io.paddle import model as paddle_model, program
 from nopad.io.paddle.program import Variable
 from nopad.tensors.arrays import astype, dtype_name, to_host
@@ -18,6 +18,7 @@ from nopad.tensors.checks import (
     as_array,
     as_int,
     as_integers,
+    check_choice,
     check_pickle_version,
     check_shape,
 )
@@ -43,7 +44,8 @@ def load_inference_model(
         path: The model's folder, or its program file.
         model_filename: The program, if it is neither `__model__` nor the only one in the folder.
         params_filename: The file of all parameters, if the folder has several such files.
-        precision: For the recurrent layers, as `FrozenRNN` takes it.
+        precision: Of the recurrent layers and the products with saved weights: "full",
+            "bfloat16" or "int8".
         max_values: How many values the program may hold at once, so that a damaged one cannot
             take all memory. The default grows with the parameters and the feeds.
 
@@ -63,7 +65,13 @@ def load_inference_model(
         combined = paddle_model.find_combined(program_path)
     parameters = paddle_model.read_parameters(saved, folder, combined, names)
     with blaming(program_path):
-        return InferenceModel(data, parameters, precision=precision, max_values=max_values)
+        model = InferenceModel(data, parameters, precision=precision, max_values=max_values)
+    if precision != "full" and not model._plan.has_frozen:
+        raise ValueError(
+            f"load_inference_model: precision={precision!r} would have no effect, as the program "
+            "has no recurrent layer and no product with saved weights. Leave it out."
+        )
+    return model
 
 
 class InferenceModel:
@@ -91,9 +99,7 @@ class InferenceModel:
         precision: str = "full",
         max_values: int | None = None,
     ) -> None:
-        # FrozenRNN knows the precisions, and a program may have no recurrent layer to ask it.
-        unit = dict.fromkeys(["weight_ih_l0", "weight_hh_l0"], np.ones((1, 1)))
-        nopad.FrozenRNN("rnn_tanh", unit, precision=precision)
+        check_choice(_OP, "precision", precision, FORMATS)
         saved = program.parse(program_bytes)
         operations = plan.checked_operations(saved)
         names = plan.parameters_read(saved, operations)

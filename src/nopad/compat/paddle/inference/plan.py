@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.compat.paddle.inference import recurrence, room
+from nopad.compat.paddle.inference import products, recurrence, room
 from nopad.compat.paddle.inference.rules import Value, bind, objections, plain
 from nopad.compat.paddle.inference.table import ONLY_IN_PADDLE_1, RULES
 from nopad.io.paddle.dataflow import single_assignment, values_in, variable_of
@@ -27,6 +27,7 @@ class Plan(NamedTuple):
     constants: dict[str, Any]
     steps: list[Step]
     results: list[str]
+    has_frozen: bool  # whether any step has a precision
 
 
 def checked_operations(saved: Program) -> list[Operation]:
@@ -69,6 +70,7 @@ def make_plan(
         with np.errstate(all="ignore"), room.limited_to(limit):
             operations = [it for it in operations if not _run_now(it, constants)]
             operations = recurrence.fuse(operations, constants)
+            operations = products.freeze(operations, constants, precision)
         fetches = [it for it in operations if it.type == "fetch"]
         results = [it.inputs["X"][0] for it in sorted(fetches, key=lambda it: it.attributes["col"])]
         steps, needed = [], {*results}
@@ -80,7 +82,11 @@ def make_plan(
                 needed |= spent
     except FAULTS as error:
         raise FormatError(f"its parameters do not fit its operators: {error}") from None
-    return Plan({name: constants[name] for name in needed & {*constants}}, steps[::-1], results)
+    kept = {name: constants[name] for name in needed & {*constants}}
+    has_frozen = any(
+        it.type == recurrence.FUSED or it.attributes.get(products.RULE) for it in operations
+    )
+    return Plan(kept, steps[::-1], results, has_frozen)
 
 
 def _run_now(operation: Operation, constants: dict[str, Any]) -> bool:
@@ -97,7 +103,7 @@ def _run_now(operation: Operation, constants: dict[str, Any]) -> bool:
 def _bind(operation: Operation, precision: str) -> Callable[[dict[str, Any]], None]:
     if operation.type == recurrence.FUSED:
         return bind(recurrence.rule_for(operation, precision), operation)
-    return bind(RULES[operation.type], operation)
+    return bind(operation.attributes.get(products.RULE) or RULES[operation.type], operation)
 
 
 def _label(operation: Operation) -> str:

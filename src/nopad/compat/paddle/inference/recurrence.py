@@ -183,7 +183,7 @@ def _with_projected_table(
         return None
     free.take(count)
     name = f"{lookup.inputs['W'][0]}\0for {lookup.outputs['Out'][0]}"
-    constants[name], lookup.inputs["W"] = table @ projection, [name]
+    constants[name], lookup.inputs["W"] = nopad.FrozenLinear(projection.T)(table), [name]
     options = operation.attributes["options"] | {"preprojected": True}
     return operation._replace(
         attributes=operation.attributes | {"weights": weights, "options": options}
