@@ -15,12 +15,24 @@ from threadpoolctl import threadpool_limits
 import nopad
 from benchmarks import limits, report, without_torch
 from benchmarks.contest import error, measure
-from benchmarks.operators import bag, crf, ctc, decoding, dot, layers, pool, rnn, serving, take
+from benchmarks.operators import (
+    bag,
+    crf,
+    ctc,
+    decoding,
+    dot,
+    encoders,
+    layers,
+    pool,
+    rnn,
+    serving,
+    take,
+)
 
 ROWS = {
     "cpu": {
         name: row
-        for family in (rnn, serving, layers, ctc, decoding, crf, take, bag, dot, pool)
+        for family in (rnn, serving, encoders, layers, ctc, decoding, crf, take, bag, dot, pool)
         for name, row in family.ROWS.items()
     },
     "cuda": rnn.GPU_ROWS | ctc.GPU_ROWS | crf.GPU_ROWS,

@@ -4,7 +4,19 @@ import numpy as np
 import pytest
 
 from benchmarks.contest import Contest, error
-from benchmarks.operators import bag, crf, ctc, decoding, dot, layers, pool, rnn, serving, take
+from benchmarks.operators import (
+    bag,
+    crf,
+    ctc,
+    decoding,
+    dot,
+    encoders,
+    layers,
+    pool,
+    rnn,
+    serving,
+    take,
+)
 from benchmarks.operators.inputs import between, text
 
 SMALL = {
@@ -61,6 +73,11 @@ def test_workloads_beside_onnx_runtime(workload):
     pytest.importorskip("onnx")
     pytest.importorskip("onnxruntime")
     _check(*workload)
+
+
+def test_the_encoder_agrees_with_transformers(rng):
+    contest = encoders.encode(rng, encoders.MINILM, "full", encoders.single, peers=())
+    assert contest.judge(contest.ours(), contest.expected) <= contest.tolerance
 
 
 def test_decoding_needs_no_peer_and_beats_the_best_path(rng):

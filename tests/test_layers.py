@@ -13,6 +13,7 @@ LEVEL |= {
     "moved": -1,
     "ngram": 1.5,
     "decoding": 3.5,
+    "models": 4,
     "torch_bridge": -1,
     "cli": 5,
 }

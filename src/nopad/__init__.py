@@ -92,7 +92,7 @@ _LAZY_NAMES = {
     "nopad.ops.take.api": ["take"],
     "nopad.tensors.sparse.row_sparse": ["RowSparse"],
 }
-_SUBPACKAGES = ["compat", "data", "decoding", "io", "nn"]
+_SUBPACKAGES = ["compat", "data", "decoding", "io", "models", "nn"]
 _MODULE_OF = {name: module for module, names in _LAZY_NAMES.items() for name in names}
 
 __all__ = ["Ragged", "get_num_threads", "set_num_threads"]

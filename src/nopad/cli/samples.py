@@ -11,6 +11,7 @@ import numpy as np
 
 import nopad
 from nopad.decoding import CTCDecoder, NgramModel, error_rate
+from nopad.models.stack import NO_WINDOW, Recipe, Stack
 from nopad.ngram import kenlm_checks, kenlm_words
 from nopad.ops.rnn.api import recur
 from nopad.ops.rnn.frozen import PRECISIONS
@@ -19,6 +20,7 @@ from nopad.ops.rnn.shapes import Network
 from nopad.ops.sequence.cpu.pool import MODES
 from nopad.tensors.arrays import Array, HostArray, is_torch, namespace, to_torch
 from nopad.tensors.ragged import Ragged
+from nopad.tensors.shape import Shape
 from nopad.tensors.sparse.csr import Csr
 from nopad.tensors.sparse.formats import is_sparse, to_scipy
 
@@ -120,6 +122,29 @@ def _frozen(make: Inputs) -> Any:
     for precision in PRECISIONS[1:]:  # for their kernels, which a GPU lacks
         nopad.FrozenRNN("lstm", weights, precision=precision)(on_host)
     return nopad.FrozenRNN("lstm", weights).with_cells(x)
+
+
+def _linear(make: Inputs) -> Any:
+    x, weight = make.rows(), make.floats(3, _WIDTH)
+    x = x.to("cpu") if is_torch(x.values) else x
+    results = [
+        nopad.FrozenLinear(weight, precision=name, activation="gelu")(x) for name in PRECISIONS
+    ]
+    return results[0]
+
+
+def _encoder(_: Inputs) -> Any:
+    """Every architecture runs the same kernels."""
+    rng, shape = np.random.default_rng(0), Shape("sample", "offsets", np.array([0, 3]), 3)
+    recipe = Recipe(np.ones((3, 2, 4), np.float32), 3, 1e-5, 2, "gelu", [NO_WINDOW])
+
+    def read(product: str, _layer: int) -> tuple[HostArray, HostArray]:
+        units = 12 if product == "qkv" else 4
+        return rng.random((units, 4), np.float32), np.zeros(units, np.float32)
+
+    stacks = [Stack.of_weights(recipe, read, precision) for precision in PRECISIONS]
+    results = [stack(rng.random((3, 4), np.float32), shape) for stack in stacks]
+    return results[0]
 
 
 def _module(make: Inputs) -> Any:
@@ -282,6 +307,7 @@ FAMILIES: dict[str, dict[str, Sample]] = {
         "crf_nbest": lambda make: nopad.crf_nbest(make.rows(), *make.chain(), n_best=2),
     },
     "attention": {"attention": _attention},
+    "models": {"FrozenLinear": _linear, "Encoder": _encoder},
     "conv": {"sequence_conv": _convolution},
     "take": {
         "take": _take,

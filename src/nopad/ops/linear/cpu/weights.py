@@ -119,5 +119,5 @@ def unpack(stack: Matrix) -> list[dict[str, Any]]:
 
 def repack(stored: list[dict[str, Any]], form: Format = FLOAT) -> Matrix:
     """The reverse of `unpack`, on any processor."""
-    weights = (Rounded(**each | {"words": form.adopt(each["words"])}) for each in stored)
+    weights = (Rounded(**it)._replace(words=form.adopt(it["words"])) for it in stored)
     return pack(weights, len(stored))

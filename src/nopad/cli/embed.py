@@ -1,0 +1,94 @@
+"""Embed each line of a text file with a pretrained model, as a row of an .npy file."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO
+
+from nopad.extras import require
+
+_LINES_AT_A_TIME = 256
+_SECONDS_BETWEEN_LOG_LINES = 30
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder"
+    )
+    parser.add_argument("file", metavar="FILE", type=Path, help="UTF-8, with a text on each line")
+    parser.add_argument(
+        "output", metavar="OUT", type=Path, nargs="?", help="by default FILE, ending in .npy"
+    )
+    parser.add_argument("--precision", choices=["full", "bfloat16", "int8"], default="full")
+    parser.add_argument("--prompt", metavar="NAME", help="one of the model's own prompts")
+    parser.add_argument("--force", action="store_true", help="overwrite OUT if it exists")
+
+
+def run(args: argparse.Namespace) -> None:
+    require("tqdm", extra="models", purpose="this command")
+    import numpy as np
+    from tqdm import tqdm
+
+    from nopad.models import Encoder
+
+    output = args.output or args.file.with_suffix(".npy")
+    _check_output(output, args.file, args.force)
+    # A first pass finds a bad byte before any work is done. A pipe can be read only once.
+    total = (
+        None
+        if args.file.is_fifo() or args.file.is_char_device()
+        else sum(1 for _ in _lines(args.file))
+    )
+    model = Encoder.load(args.model, precision=args.precision)
+    lines, count, width = _lines(args.file), 0, model.embed([], prompt=args.prompt).shape[1]
+    pause = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOG_LINES
+    header = {"descr": np.dtype(np.float32).str, "fortran_order": False}
+    with (
+        _whole_or_absent(output) as file,
+        tqdm(total=total, unit="line", mininterval=pause, maxinterval=pause) as bar,
+    ):
+        np.lib.format.write_array_header_1_0(file, header | {"shape": (0, width)})
+        while texts := list(islice(lines, _LINES_AT_A_TIME)):
+            file.write(model.embed(texts, prompt=args.prompt).tobytes())
+            count += len(texts)
+            bar.update(len(texts))
+        file.seek(0)  # the header has room for any number of rows
+        np.lib.format.write_array_header_1_0(file, header | {"shape": (count, width)})
+        _check_output(output, args.file, args.force)
+    print(f"Wrote {count:,} by {width} float32 to {output}")
+
+
+def _check_output(output: Path, source: Path, force: bool) -> None:
+    if output.suffix != ".npy":
+        raise ValueError(f"{output} must end in .npy.")
+    if not output.parent.is_dir():
+        raise ValueError(f"there is no folder {output.parent}. Choose another output file.")
+    if output.exists() and output.samefile(source):
+        raise ValueError(f"{output} is the input. Choose another output file.")
+    if output.exists() and not force:
+        raise FileExistsError(f"{output} exists. Choose another output file, or pass --force.")
+
+
+def _lines(path: Path) -> Iterator[str]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield from (line.removesuffix("\n") for line in file)
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{path}: it is not UTF-8 text ({error.reason}). Save it as that."
+        ) from None
+
+
+@contextmanager
+def _whole_or_absent(path: Path) -> Iterator[BinaryIO]:
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
