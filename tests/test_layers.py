@@ -12,6 +12,7 @@ LEVEL |= {
     "extras": -1,
     "moved": -1,
     "ngram": 1.5,
+    "array": 2.5,
     "decoding": 3.5,
     "models": 4,
     "torch_bridge": -1,
@@ -90,7 +91,7 @@ def test_only_the_bridge_asks_whether_torch_is_tracing():
     )
     for name, text in SOURCES.items():
         # Kernel code has a tracer of its own.
-        if not name.startswith(("torch_bridge", "cpu.", "tensors.array.")):
+        if not name.startswith(("torch_bridge", "cpu.")):
             assert not (found := asks.search(text)), f"{name} asks {found[0]}"
 
 

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import nopad.array.protocols  # gives `Ragged` its behaviour as an array
 import nopad.moved  # noqa: F401
 from nopad.cpu.runtime.threads import get_num_threads, set_num_threads
 from nopad.tensors.ragged import Ragged

@@ -133,8 +133,10 @@ def _stack(field: str, items: list[Any]) -> Array:
     tensors = [to_torch(x) if isinstance(x, np.ndarray) else torch.as_tensor(x) for x in items]
     for i, tensor in enumerate(tensors):
         if tensor.shape != tensors[0].shape:
+            are_sequences = all(it.ndim and it.shape[1:] == tensor.shape[1:] for it in tensors)
+            remedy = "Leave it out of stack." if are_sequences else "Give all samples one shape."
             raise ValueError(
                 f"collate: {field} has shape {tuple(tensors[0].shape)} in sample 0, but "
-                f"{tuple(tensor.shape)} in sample {i}. Leave it out of stack."
+                f"{tuple(tensor.shape)} in sample {i}. {remedy}"
             )
     return torch.stack(tensors)

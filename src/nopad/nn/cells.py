@@ -9,7 +9,7 @@ from torch.nn.functional import linear
 from nopad.nn.layer import Layer
 from nopad.ops.rnn.options import parse_options
 from nopad.ops.rnn.portable import STEPS
-from nopad.tensors.array.operands import check_same_offsets
+from nopad.tensors.alignment import aligned
 from nopad.tensors.arrays import to_torch
 from nopad.tensors.checks import check_shape
 from nopad.tensors.ragged import Ragged
@@ -72,5 +72,4 @@ def _portable_step(cell: Any, mode: str, x: Tensor, state: Any) -> tuple[Tensor,
 def _rows(op: str, state: Any, input: Ragged) -> Any:
     if not isinstance(state, Ragged):
         return state
-    check_same_offsets(f"{op}: the state and the input", state, input)
-    return to_torch(state.values)
+    return to_torch(aligned(f"{op}: the state and the input", input, state).values)

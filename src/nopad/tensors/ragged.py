@@ -10,24 +10,20 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 import numpy as np
 
 from nopad.tensors import offsets as plans
-from nopad.tensors.array import indexing
-from nopad.tensors.array.protocols import ArrayProtocols
 from nopad.tensors.arrays import (
     Array,
     ArrayLike,
     ArrayT,
     HostArray,
-    check_room,
     dtype_name,
     is_torch,
-    like,
     namespace,
     to_host,
     to_torch,
 )
-from nopad.tensors.checks import as_array, as_int, as_integers, check_shape, first_outside
+from nopad.tensors.checks import as_array, as_integers, check_shape
 from nopad.tensors.convert import arrow, lists, nested as nested_tensors, packed as packing
-from nopad.tensors.convert.padded import pad, pad_in_graph, unpad
+from nopad.tensors.convert.padded import pad, pad_in_graph, unmask, unpad
 from nopad.tensors.offsets import check_lod
 from nopad.tensors.shape import Shape
 from nopad.torch_bridge import BEFORE_COMPILING
@@ -38,19 +34,25 @@ from nopad.torch_bridge.forms import (
     uncompiled,
     unless_compiled,
     unless_exported,
+    unless_in_dynamo,
     unless_traced,
 )
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from nopad.array.protocols import ArrayProtocols
+else:
+    ArrayProtocols = Generic  # `nopad.array` is built on the operators, and adds its members
+
 _OtherT = TypeVar("_OtherT", bound=Array)
+_FIRST_RUN = 64
 _keeps_levels = False
 
 
 # DDP, FSDP and Lightning look for tensors in a dataclass, and in no other class of a user's.
 @dataclass(init=False, repr=False, eq=False, match_args=False)
-class Ragged(ArrayProtocols, Generic[ArrayT]):
+class Ragged(ArrayProtocols[ArrayT]):
     """A batch of sequences of different lengths, stored end to end with no padding.
 
     It is also an array of shape `(sequences, None, ...)`: arithmetic, and the functions of NumPy
@@ -71,7 +73,7 @@ class Ragged(ArrayProtocols, Generic[ArrayT]):
     """
 
     __module__ = "nopad"  # pickles name the public path, which never moves
-    __slots__ = ("_is_comparison", "_lod", "_shape", "_values")
+    __slots__ = ("_lod", "_shape", "_values")
     _values: Any
     _lod: tuple[Any, ...] | None  # None for the one level of `_shape`: see `_parts`
     _shape: Shape | None  # None until the offsets can be read: see `shape_of`
@@ -118,40 +120,33 @@ class Ragged(ArrayProtocols, Generic[ArrayT]):
     def from_list(arrays: Iterable[Any], *, levels: int | None = None) -> "Ragged":
         """Join `(length, ...)` arrays, a sequence each. A list of `Ragged` adds an outer level.
 
-        Nested lists give as few levels as they can: the innermost, if all equally long, are rows.
-        Pass `levels` to have that many, whatever the lengths.
+        Lists inside an item are its rows. To have them as sequences, pass `levels`.
         """
-        op = "Ragged.from_list"
-        items = list(arrays)
-        if levels is not None and as_int(op, "levels", levels, least=1) > 1:
-            if not all(isinstance(item, list | tuple) for item in items):
-                raise TypeError(f"{op}: to give more levels, each item must be a list.")
-            return _from_nested_lists(items, levels - 1)
-        depths = {len(item.lod) if isinstance(item, Ragged) else 0 for item in items}
-        if len(depths) > 1:
-            raise ValueError(f"{op}: items must have equally many levels, not {sorted(depths)}.")
-        depth = max(depths, default=0)
-        if depth and levels is not None:
-            raise TypeError(f"{op}: levels is for lists. A Ragged brings its own.")
-        try:
-            values = lists.join(op, [item.values for item in items] if depth else items)
-        except ValueError:
-            if levels is not None or not lists.are_nested(items):
-                raise
-            return _from_nested_lists(items, None)
-        if not depth:  # `len` would fix the lengths of a trace's example
-            sizes = [item.shape[0] if hasattr(item, "shape") else len(item) for item in items]
-            return Ragged.from_lengths(values, sizes)
-        lengths = [np.array([len(item) for item in items], np.int64)]
-        for level in range(depth):
-            parts = [plans.to_lengths(to_host(item.lod[level])) for item in items]
-            lengths.append(np.concatenate(parts))
-        return trusted(values, [plans.from_lengths(level) for level in lengths])
+        values, (*outer, lengths) = lists.from_list(list(arrays), levels)
+        inner = Ragged.from_lengths(values, lengths)
+        lod = [plans.from_lengths(np.array(level, np.int64)) for level in outer]
+        return trusted(values, [*lod, inner.offsets]) if lod else inner
 
+    @overload
     @staticmethod
-    @uncompiled
-    def from_padded(padded: ArrayLike, lengths: ArrayLike) -> "Ragged":
-        """Keep the first `lengths[i]` steps of `padded[i]`; `padded` is `(batch, steps, ...)`."""
+    def from_padded(
+        padded: _OtherT, lengths: ArrayLike | None = None, *, mask: ArrayLike | None = None
+    ) -> "Ragged[_OtherT]": ...
+    @overload
+    @staticmethod
+    def from_padded(
+        padded: Sequence[Any], lengths: ArrayLike | None = None, *, mask: ArrayLike | None = None
+    ) -> "Ragged[HostArray]": ...
+    @staticmethod
+    def from_padded(padded: Any, lengths: Any = None, *, mask: Any = None) -> "Ragged":
+        """Keep the first `lengths[i]` steps of `padded[i]`, or those where `mask[i]` is true.
+
+        `padded` is `(batch, steps, ...)`, and `mask` is `(batch, steps)` booleans, or 0 and 1.
+        """
+        if (lengths is None) == (mask is None):
+            raise TypeError("Ragged.from_padded: pass either lengths or mask=.")
+        if mask is not None:
+            return Ragged.from_lengths(*unmask(padded, mask))
         values, offsets = unpad(padded, lengths)
         return trusted(values, [offsets])
 
@@ -230,18 +225,6 @@ class Ragged(ArrayProtocols, Generic[ArrayT]):
         """`shape`, or one entry of it, as torch's modules ask for it."""
         return self.shape if dim is None else self.shape[dim]
 
-    @property
-    def sequence_ids(self) -> "Ragged[ArrayT]":
-        """For each row, the index of its innermost sequence."""
-        ids = indexing.sequence_ids(self.offsets, self._values.shape[0])
-        return self.with_values(like(ids, self._values))
-
-    @property
-    def positions(self) -> "Ragged[ArrayT]":
-        """For each row, its step within its innermost sequence."""
-        ids = indexing.sequence_ids(self.offsets, self._values.shape[0])
-        return self.with_values(like(indexing.positions(self.offsets, ids), self._values))
-
     @overload
     def with_values(self, values: _OtherT) -> "Ragged[_OtherT]": ...
     @overload
@@ -254,8 +237,7 @@ class Ragged(ArrayProtocols, Generic[ArrayT]):
                 f"Ragged.with_values: values has {values.shape[0]} rows, but the sequences cover "
                 f"{self._values.shape[0]}. For other lengths, build a new Ragged."
             )
-        ragged = object.__new__(Ragged)
-        ragged._values, (ragged._lod, ragged._shape) = values, _parts(self)
+        ragged = with_rows(self, values)
         if isinstance(values, np.ndarray) != isinstance(self._values, np.ndarray):
             ragged._lod = _beside(values, self.lod)
         return ragged
@@ -276,7 +258,7 @@ class Ragged(ArrayProtocols, Generic[ArrayT]):
         """The outermost items, as views: arrays, or `Ragged` with one level fewer."""
         if count_levels(self) == 1 and is_torch(self._values) and len(self):
             return list(self._values.split(self.lengths.tolist()))  # one backward node, not many
-        return [self[i] for i in range(len(self))]
+        return [item_at(self, at) for at in range(len(self))]
 
     def to_arrow(self) -> Any:
         """View as a `pyarrow.LargeListArray`, with a fixed-size list for each axis of a row."""
@@ -307,46 +289,18 @@ class Ragged(ArrayProtocols, Generic[ArrayT]):
         return count_sequences(self, 0)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter([self.lod[0][1:]] if is_asked_for_batch_size() else self.to_list())
+        return iter([self.lod[0][1:]]) if is_asked_for_batch_size() else _each_item(self)
+
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(self.to_list())
 
     def __bool__(self) -> bool:
-        if getattr(self, "_is_comparison", False):
+        if dtype_name(self._values) == "bool":
             raise ValueError(
-                "Ragged: a comparison has a truth value for each element. Use .any() or .all(), "
-                "or `is` to ask whether two are the same object."
+                "Ragged: booleans have a truth value for each element. Use r.any() or r.all(), "
+                "len(r) to ask for items, or `is` to ask whether two are the same object."
             )
         return count_sequences(self, 0) > 0
-
-    def __getitem__(self, key: Any) -> Any:
-        """Select items; by a tuple, slice each sequence or the features; by a mask, keep rows."""
-        if isinstance(key, Ragged):
-            return trusted(*indexing.keep_rows(self, key))
-        if key is not Ellipsis and not isinstance(key, tuple):
-            return self._items(key)
-        (batch, *levels), features = indexing.by_axis(self, (key,) if key is Ellipsis else key)
-        chosen = self if indexing.is_whole(batch) else self._items(batch)
-        values, lod = indexing.within(chosen, levels, features)
-        if all(indexing.is_whole(part) for part in levels):
-            return chosen.with_values(values)
-        return trusted(values, lod) if lod else values
-
-    @uncompiled
-    def _items(self, key: Any) -> Any:
-        """Index the outermost level by an integer, a slice, a mask or a vector of integers."""
-        host_lod, count = [to_host(level) for level in self.lod], len(self)
-        if isinstance(key, slice):
-            items = range(count)[key]
-            if items.step == 1:
-                lod, span = plans.narrow(host_lod, items.start, items.start + len(items))
-                return trusted(self._values[span], lod)
-            key = np.array(items, np.int64)
-        chosen = _as_items(key, count)
-        if chosen.ndim == 0:
-            lod, span = plans.narrow(host_lod, int(chosen), int(chosen) + 1)
-            return trusted(self._values[span], lod[1:]) if lod[1:] else self._values[span]
-        lod, rows = plans.select(host_lod, chosen)
-        check_room((len(rows), *self._values.shape[1:]), self._values)
-        return trusted(self._values[rows], lod)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Ragged, (self._values, *self.lod)
@@ -366,6 +320,14 @@ def trusted(values: Any, lod: Iterable[Any]) -> Ragged:
     return _unchecked(values, _beside(values, lod))
 
 
+@unless_in_dynamo(lambda ragged, rows: _unchecked(rows, ragged.lod))
+def with_rows(ragged: Ragged, rows: Any) -> Ragged:
+    """`with_values` with no check, for as many rows of the same kind."""
+    result = object.__new__(Ragged)
+    result._values, result._lod, result._shape = rows, ragged._lod, ragged._shape
+    return result
+
+
 def shape_of(op: str, name: str, ragged: Ragged) -> Shape:
     """The `Shape` that the innermost offsets hold now, since a tensor may have been edited."""
     shape, rows = ragged._shape, ragged._values.shape[0]
@@ -377,6 +339,37 @@ def shape_of(op: str, name: str, ragged: Ragged) -> Shape:
     ragged._lod = ragged.lod
     ragged._shape = Shape(op, name, to_host(ragged.offsets).copy(), rows)
     return ragged._shape
+
+
+def host_lod(ragged: Ragged) -> list[HostArray]:
+    """The levels as NumPy arrays, for the length of a call."""
+    lod, shape = _parts(ragged)
+    if lod is None and shape.tensor is None:
+        return [shape.offsets]
+    return [to_host(level) for level in ragged.lod]
+
+
+@uncompiled
+def narrowed(ragged: Ragged, first: int, last: int) -> Ragged:
+    """A view of those items."""
+    lod, rows = plans.narrow(host_lod(ragged), first, last)
+    return trusted(ragged._values[rows], lod)
+
+
+@uncompiled
+def item_at(ragged: Ragged, at: int) -> Any:
+    (_, *lod), rows = plans.narrow(host_lod(ragged), at, at + 1)
+    return trusted(ragged._values[rows], lod) if lod else ragged._values[rows]
+
+
+@unless_compiled(lambda ragged: iter(ragged.to_list()))
+def _each_item(ragged: Ragged) -> Iterator[Any]:
+    """In runs that double, so the first comes at once, and all take few backward nodes."""
+    first, count = 0, len(ragged)
+    while first < count:
+        last = min(2 * first + _FIRST_RUN, count)
+        yield from (ragged if last - first == count else narrowed(ragged, first, last)).to_list()
+        first = last
 
 
 def count_levels(ragged: Ragged) -> int:
@@ -394,7 +387,7 @@ def without_innermost(ragged: Ragged, rows: Any) -> Any:
 
 
 # A compiled graph that read the shape would hold only for batches that have one.
-@unless_compiled(lambda ragged: (ragged._lod or (ragged._shape.as_tensor(),), None))
+@unless_in_dynamo(lambda ragged: (ragged._lod or (ragged._shape.as_tensor(),), None))
 def _parts(ragged: Ragged) -> tuple[Any, Any]:
     """The levels and the `Shape`. Most batches are never asked for their offsets, and keep none."""
     return ragged._lod, ragged._shape
@@ -479,12 +472,6 @@ def _unchecked(values: Any, lod: tuple[Any, ...]) -> Ragged:
     return ragged
 
 
-def _from_nested_lists(items: Sequence[Any], inner_levels: int | None) -> Ragged:
-    inner = Ragged.from_list([child for item in items for child in item], levels=inner_levels)
-    outer = plans.from_lengths(np.array([len(item) for item in items], np.int64))
-    return trusted(inner.values, [outer, *inner.lod])
-
-
 def check_ragged(op: str, name: str, value: object) -> None:
     if not isinstance(value, Ragged):
         raise TypeError(
@@ -524,23 +511,6 @@ def _as_rows(op: str, values: Any) -> Any:
 def _holds_levels(offsets: Any) -> bool:
     first = offsets[0] if isinstance(offsets, list | tuple) and offsets else None
     return isinstance(first, list | tuple) or getattr(first, "ndim", 0) > 0
-
-
-def _as_items(key: Any, count: int) -> HostArray:
-    """Turn an integer, a mask or a vector of integers into indices in `[0, count)`."""
-    key = to_host(as_array("Ragged", "the index", key))
-    if key.ndim > 1:
-        raise IndexError(f"Ragged: the index must be a vector at most, but has shape {key.shape}.")
-    if key.dtype == bool:
-        if key.shape != (count,):
-            raise IndexError(
-                f"Ragged: the mask has shape {key.shape}, but there are {count} items."
-            )
-        return np.flatnonzero(key)
-    key = as_integers("Ragged", "the index", key)
-    if (bad := first_outside(key, -count, count)) is not None:
-        raise IndexError(f"Ragged: index {key.flat[bad]} is out of range for {count} items.")
-    return np.where(key < 0, key + count, key)
 
 
 @unless_traced(lambda _: "...")

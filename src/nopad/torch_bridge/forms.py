@@ -61,6 +61,21 @@ on_contents = unless_traced(lambda *_: None)
 """For a check that reads its first argument, and so cannot run in a trace."""
 
 
+def unless_in_dynamo(other: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """The other form is for code whose bytecode is being traced. This asks in the least time."""
+
+    def decorate(usual: Callable[..., R]) -> Callable[..., R]:
+        def call(*args: Any) -> Any:
+            torch = sys.modules.get("torch")
+            if torch is not None and torch.compiler.is_dynamo_compiling() and is_compiling():
+                return other(*args)
+            return usual(*args)
+
+        return _in_place_of(usual, call)
+
+    return decorate
+
+
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
     """`torch.compiler.disable`, put off until the compiler is loaded, which takes seconds.
 
@@ -103,6 +118,38 @@ def may_train(*arrays: object, later: bool = False) -> bool:
         if getattr(array, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
             return True
     return is_jit_tracing() or (later and sys.modules["torch"].compiler.is_exporting())
+
+
+def provided(holds: Any, array: Any, error: type[Exception], message: str) -> Any:
+    """`array`, if the booleans `holds` are all true. A graph raises its own kind of error."""
+    if not is_traced(holds):
+        if not holds.all():
+            raise error(message)
+    elif is_jit_tracing() or is_exporting():
+        # These keep only what the result depends on, and fail on an index out of range.
+        faults = holds.logical_not().sum().reshape(1)
+        return array.unsqueeze(0).index_select(0, faults.to(array.device)).squeeze(0)
+    else:
+        bridge.internals.assert_in_graph(holds.all(), message)
+    return array
+
+
+def assume_equal(size: Any, other: Any) -> None:
+    """Tell the compiler that two sizes agree, where both depend on contents."""
+    if is_compiling():
+        bridge.internals.assume_equal(size, other)
+
+
+def is_symbol(value: object) -> bool:
+    """Whether it stands for a number in an export."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool))
+
+
+def keep_order_of_matmul() -> None:
+    """For `__torch_function__`: Dynamo would pass `a @ tensor` on as `tensor @ a`."""
+    if sys.modules["torch"].compiler.is_dynamo_compiling():
+        bridge.internals.keep_order_of_matmul()
 
 
 def as_size(count: Any) -> Any:

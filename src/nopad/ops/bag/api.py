@@ -5,7 +5,7 @@ from typing import Any
 from nopad.ops.bag.definitions import BAG
 from nopad.ops.prepared import prepared
 from nopad.ops.rows.api import look_up
-from nopad.tensors.array.operands import check_same_offsets
+from nopad.tensors.alignment import aligned
 from nopad.tensors.arrays import Array, ArrayT, concatenate, full, namespace
 from nopad.tensors.checks import (
     as_array,
@@ -59,7 +59,7 @@ def pool_bags(
 ) -> Any:
     """`embedding_bag`, where `average` divides each row's gradient by its repeats."""
     if isinstance(weights, Ragged) and isinstance(ids, Ragged):
-        check_same_offsets(f"{_OP}: ids and weights", ids, weights)
+        weights = aligned(f"{_OP}: ids and weights", ids, weights)
     return without_innermost(ids, _pool(table, ids, weights, mode, padding, sparse_grad, average))
 
 

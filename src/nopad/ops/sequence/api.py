@@ -84,6 +84,16 @@ def _softmax(x: Ragged) -> tuple[object, ...]:
     return *as_floats("sequence_softmax", x=x.values), x
 
 
+def running_sums(x: Ragged[ArrayT]) -> Ragged[ArrayT]:
+    """`x.cumsum` along each innermost sequence, for floats."""
+    return x.with_values(_scan(x, False))
+
+
+@prepared(definitions.SCAN)
+def _scan(x: Ragged, reverse: bool) -> tuple[object, ...]:
+    return *as_floats("cumsum", x=x.values), x, reverse
+
+
 def broadcast_tensors(*arrays: ArrayLike) -> tuple[Array, ...]:
     """Stretch arrays to one shape by NumPy's rules. If any is a tensor, all become tensors.
 

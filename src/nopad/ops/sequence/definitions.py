@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from nopad.ops.operator import Cuts, Gradient, Operator, back_ends
-from nopad.ops.sequence.cpu import plans, pool, softmax
+from nopad.ops.sequence.cpu import plans, pool, scan, softmax
 from nopad.tensors.arrays import empty, unknown_size
 
 if TYPE_CHECKING:
@@ -74,6 +74,19 @@ _SOFTMAX_BACKWARD: Operator = Operator(
     gpu=gpu.softmax_backward,
     fake=lambda grad, offsets, y: y.new_empty(y.shape),
     offsets=_offsets("sequence_softmax", "y"),
+)
+SCAN: Operator = Operator(
+    "sequence_scan(Tensor x, Tensor offsets, bool reverse) -> Tensor",
+    cpu=scan.forward,
+    portable=portable.scan,
+    fake=lambda x, offsets, reverse: x.new_empty(x.shape),
+    gradient=Gradient(
+        lambda inputs, output: (inputs[1], not inputs[2]),
+        lambda saved, needs, grad: [SCAN(grad, *saved)],
+        is_linear=lambda inputs: True,
+    ),
+    offsets=_offsets("cumsum", "x"),
+    onnx=onnx.scan,
 )
 
 

@@ -32,6 +32,11 @@ def softmax(g: Graph, x: Value, offsets: Value) -> Value:
     return padding.unpad(g.Div(weights, g.reduce("ReduceSum", weights, 0)))
 
 
+def scan(g: Graph, x: Value, offsets: Value, reverse: bool) -> Value:
+    padding = Padding(g, offsets, g.size(x))
+    return padding.unpad(g.CumSum(padding.pad(x), 0, reverse=int(reverse)))
+
+
 def reversed_rows(g: Graph, offsets: Value, rows: Value) -> Value:
     padding = _padding(g, offsets, rows)
     ends = g.Gather(offsets, g.Add(padding.sequence_ids, 1))

@@ -1,4 +1,4 @@
-"""Pooling and softmax in plain torch operations."""
+"""Pooling, softmax and running sums in plain torch operations."""
 
 import numpy as np
 import torch
@@ -28,6 +28,15 @@ def pool(x: Tensor, shape: Shape, mode: str, pad_value: float) -> Tensor:
 def softmax(x: Tensor, shape: Shape) -> Tensor:
     weights = (x - _peaks(x.detach(), shape)).exp()
     return weights / _sums(weights, shape)[like(shape.sequence_ids, x)]
+
+
+def scan(x: Tensor, shape: Shape, reverse: bool) -> Tensor:
+    """Each round doubles the run of rows that a row has summed."""
+    behind = shape.lengths[shape.sequence_ids] - 1 - shape.positions if reverse else shape.positions
+    behind, sums = _column(behind, x), x.clone()
+    for reach in (1 << power for power in range(max(shape.longest - 1, 0).bit_length())):
+        sums = sums + torch.where(behind >= reach, sums.roll(-reach if reverse else reach, 0), 0)
+    return sums
 
 
 def _column(numbers: HostArray, x: Tensor) -> Tensor:

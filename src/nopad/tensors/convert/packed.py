@@ -54,9 +54,9 @@ def to_packed(values: Array, shape: Shape) -> Any:
     op, lengths = "Ragged.to_packed", shape.lengths
     if not len(lengths) or not lengths.all():
         culprit = f"sequence {lengths.argmin()}" if len(lengths) else "the batch"
+        remedy = "Drop empty sequences with r[r.lengths > 0]." if shape.rows else "Skip this batch."
         raise ValueError(
-            f"{op}: {culprit} is empty, which a PackedSequence cannot express. "
-            "Drop empty sequences with r[r.lengths > 0]."
+            f"{op}: {culprit} is empty, which a PackedSequence cannot express. {remedy}"
         )
     order, batch_sizes = shape.order, shape.batch_sizes
     _, rows = packed_plan(batch_sizes, order)

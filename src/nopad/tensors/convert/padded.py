@@ -5,12 +5,21 @@ from typing import Any
 import numpy as np
 
 from nopad.tensors import offsets as plans
-from nopad.tensors.arrays import Array, check_room, dtype_name, full, like, namespace, to_host
+from nopad.tensors.arrays import (
+    Array,
+    check_room,
+    dtype_name,
+    full,
+    like,
+    namespace,
+    to_host,
+)
 from nopad.tensors.checks import as_array, as_int, as_integers, check_shape, first_outside
 from nopad.tensors.shape import Shape
-from nopad.torch_bridge.forms import NO_SUCH_ROW, as_size, unless_exported
+from nopad.torch_bridge.forms import NO_SUCH_ROW, as_size, provided, uncompiled, unless_exported
 
 
+@uncompiled
 def unpad(padded: Any, lengths: Any) -> tuple[Array, Array]:
     """Return the rows within `lengths`, and their offsets."""
     op = "Ragged.from_padded"
@@ -19,6 +28,21 @@ def unpad(padded: Any, lengths: Any) -> tuple[Array, Array]:
     lengths = as_integers(op, "lengths", lengths)
     check_shape(op, "lengths", lengths, padded.shape[0])
     return _unpad(padded, lengths)
+
+
+def unmask(padded: Any, mask: Any) -> tuple[Array, Array]:
+    """Return the rows where `mask` is true, and how many each sequence has."""
+    op = "Ragged.from_padded"
+    padded, mask = as_array(op, "padded", padded), as_array(op, "mask", mask)
+    check_shape(op, "padded", padded, "batch", "steps", *padded.shape[2:])
+    check_shape(op, "mask", mask, *padded.shape[:2])
+    keeps = like(mask, padded)
+    if dtype_name(mask) != "bool":
+        # Of a mask that is added to scores, 0 marks the rows to keep.
+        message = f"{op}: mask must hold only 0 and 1. Pass booleans, true for the rows to keep."
+        keeps = provided((keeps == 0) | (keeps == 1), keeps, ValueError, message) == 1
+    check_room(padded.shape[2:], padded)
+    return padded[keeps], keeps.sum(1)
 
 
 def _unpad_in_graph(padded: Any, lengths: Any) -> tuple[Array, Array]:

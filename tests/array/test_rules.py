@@ -11,7 +11,7 @@ from torch import nn
 
 import nopad
 from nopad import Ragged
-from nopad.tensors.array.table import METHODS
+from nopad.array.members import _Methods
 from tests.tensors.test_ragged import LOD, NESTED, as_lists, nested_batches
 
 # As many rows as features, so that an array on the wrong axis would fit.
@@ -142,56 +142,61 @@ REFUSED = [
     (lambda x: torch.cat([x, batch([6])], -1), "different offsets"),
     (lambda x: x[batch([3, 1, 2])[..., 0] > 0], "different offsets"),
     (lambda x: F.cross_entropy(x, batch([3, 1, 2]).argmax(-1)), "different offsets"),
-    (lambda x: x + MATRIX, "sequence_expand"),
-    (lambda x: MATRIX * x, "sequence_expand"),
-    (lambda x: x[..., 0] + ROW, "sequence_expand"),
-    (lambda x: x[..., 0] + ROW.tolist(), "sequence_expand"),
-    (lambda x: x - x.mean(1, keepdim=True), "sequence_expand"),
-    (lambda x: F.mse_loss(x, MATRIX), "sequence_expand"),
-    (lambda x: F.linear(x, MATRIX, MATRIX), "sequence_expand"),
+    (lambda x: x + MATRIX, "does not line up"),
+    (lambda x: MATRIX * x, "does not line up"),
+    (lambda x: x[..., 0] + ROW, "does not line up"),
+    (lambda x: x[..., 0] + ROW.tolist(), "does not line up"),
+    (lambda x: x - x.mean(1), "does not line up"),
+    (lambda x: x - x.mean(1, keepdim=True)[:2], "does not line up"),
+    (lambda x: F.mse_loss(x, MATRIX), "does not line up"),
+    (lambda x: F.linear(x, MATRIX, MATRIX), "does not line up"),
+    (lambda x: np.sum(x.numpy(), where=MATRIX.numpy() > 0), "does not line up"),
+    (lambda x: x.numpy().mean(-1, where=(MATRIX > 0).tolist()), "does not line up"),
+    (lambda x: np.var(x.numpy(), mean=MATRIX.numpy()), "does not line up"),
+    (lambda x: np.sum(x.numpy(), None, None, None, False, 0, MATRIX.numpy() > 0), "by its name"),
     (lambda x: x * x[..., 0], "do not line up"),
-    (lambda x: x.softmax(1), "sequence_softmax"),
-    (lambda x: F.softmax(x, 0), "sequence_softmax"),
-    (lambda x: F.softmax(x[..., 0], -1), "sequence_softmax"),
-    (lambda x: F.softmax(x), "feature axes"),
+    (lambda x: F.softmax(x, 0), "is the batch"),
+    (lambda x: F.softmax(x), "no axis named"),
     (lambda x: F.normalize(x), "is ragged"),
-    (lambda x: torch.cat([x, x]), "sequence_concat"),
-    (lambda x: torch.cat([x, x], 1), "sequence_concat"),
-    (lambda x: torch.cat([x, MATRIX], -1), "every array must be one"),
+    (lambda x: torch.cat([x, MATRIX], -1), "no dense array"),
+    (lambda x: torch.cat([x, MATRIX], 1), "must have the axes"),
     (lambda x: torch.stack([x, x], 1), "is ragged"),
-    (lambda x: x.flip([1]), "sequence_reverse"),
     (lambda x: x.flip(-1, 0), "is the batch"),
-    (lambda x: np.full_like(x.numpy(), MATRIX.numpy()), "sequence_expand"),
-    (lambda x: x.cumsum(1), "is ragged"),
-    (lambda x: x.sum(0), "sequence_pool"),
-    (lambda x: x.sum((1, 2)), "sequence_pool"),
-    (lambda x: x.sum(()), "feature axes"),
+    (lambda x: x.flip(1, -2), "named twice"),
+    (lambda x: x.roll(1), "no axis named"),
+    (lambda x: F.pad(x, (0, 0, 0, 0, 1, 0)), "can grow"),
+    (lambda x: F.pad(x, (0, 0, -2, 0)), "too short"),
+    (lambda x: x.gather(1, torch.ones(3, 1, 6).long()), "outside its sequence"),
+    (lambda x: x.gather(1, -torch.ones(3, 1, 6).long()), "outside its sequence"),
+    (lambda x: x.gather(1, x[:2].long()), "has 2 sequences"),
+    (lambda x: np.full_like(x.numpy(), MATRIX.numpy()), "does not line up"),
+    (lambda x: np.zeros_like(x.numpy(), shape=(6, 2)), "Leave shape= out"),
+    (lambda x: x.cumprod(1), "is ragged"),
+    (lambda x: x.sum(0), "is the batch"),
+    (lambda x: x.sum(()), "is empty"),
     (lambda x: x.sum(3), "out of range"),
-    (lambda x: x.sum(1, dtype=torch.float64), "only option"),
-    (lambda x: x.max(1), "amax"),
-    (lambda x: x.std(1), "not defined along"),
-    (lambda x: x.argmax(), "feature axes"),
-    (lambda x: x.squeeze(), "feature axes"),
+    (lambda x: x.numpy().sum(1, initial=1), "initial= is not supported"),
+    (lambda x: x.prod(1), "not defined along"),
+    (lambda x: x.argmax(), "no axis named"),
+    (lambda x: x.squeeze(), "no axis named"),
     (lambda x: x.transpose(1, 2), "is ragged"),
     (lambda x: x.reshape(-1, 6), "must start with"),
     (lambda x: torch.where(x > 0), "indices"),
     (lambda x: MATRIX @ x, "must come first"),
-    (lambda x: x @ x, "nopad.attention"),
+    (lambda x: x @ x, "ragged axis"),
     (lambda x: x @ MATRIX.expand(6, 6, 6), "ragged axis"),
     (lambda x: nn.Linear(6, 6)(x[..., 0]), "ragged axis"),
     (lambda x: F.linear(MATRIX, x), "only the first"),
     (lambda x: nn.LayerNorm((6, 6))(x), "ragged axis"),
-    (lambda x: nn.BatchNorm1d(6)(x), "mix the rows"),
-    (lambda x: nn.BatchNorm1d(6, track_running_stats=False).eval()(x), "mix the rows"),
-    (lambda x: nn.GroupNorm(2, 6)(x), "LayerNorm"),
+    (lambda x: nn.BatchNorm1d(6)(x[..., 0]), "vector of channels"),
     (lambda x: nn.Dropout1d()(x), "not defined"),
     (lambda x: nn.Conv1d(6, 6, 1)(x), "nopad.nn.Conv1d"),
     (lambda x: nn.LSTM(6, 6, batch_first=True)(x), "nopad.nn.LSTM"),
     (lambda x: F.scaled_dot_product_attention(x, x, x), "nopad.attention"),
-    (lambda x: F.cross_entropy(x, torch.arange(6)), "both be Ragged"),
+    (lambda x: F.cross_entropy(x, torch.arange(6)), "takes two Ragged"),
     (lambda x: F.kl_div(x, x, reduction="batchmean"), "ambiguous"),
     (lambda x: torch.add(x, 1, out=torch.empty(6, 6)), "out="),
-    (lambda x: MATRIX.clone().add_(x), "not defined"),
+    (lambda x: MATRIX.clone().add_(x), "in place"),
     (lambda x: x[x > 0], "one boolean per row"),
     (lambda x: x[:, 1], "too short"),
     (lambda x: x[:, -2], "too short"),
@@ -203,9 +208,14 @@ REFUSED = [
     (lambda x: MATRIX.numpy()[x.argmax(-1).numpy()], "nopad.take"),
     (lambda x: np.add.reduce(x.numpy()), "not defined"),
     (lambda x: np.add(x.numpy(), 1, out=np.empty((6, 6))), "out="),
-    (lambda x: np.cumsum(x.numpy()), "feature axes"),
+    (lambda x: np.cumsum(x.numpy()), "no axis named"),
     (lambda x: np.median(x.numpy()), "not defined"),
-    (lambda x: np.sum(x.numpy(), keepdims=True), "cannot keep"),
+    (lambda x: MATRIX[x[..., 0] > 0], "only as integers"),
+    (lambda x: MATRIX[:, x.argmax(-1)], "only as integers"),
+    (lambda x: operator.setitem(MATRIX.clone(), 0, x), "only as integers"),
+    (lambda x: operator.setitem(x, x > 0, ROW), "takes one value"),
+    (lambda x: operator.setitem(x, x[..., 0] < 9, MATRIX), "does not line up"),
+    (lambda x: F.linear(x, x), "only the first"),
 ]
 
 
@@ -216,7 +226,8 @@ def test_what_would_mix_rows_is_refused(call, message):
 
 
 def test_every_method_is_one_of_numpy_or_torch():
-    assert [m for m in METHODS if not hasattr(torch.Tensor, m) and not hasattr(np.ndarray, m)] == []
+    methods = [name for name in vars(_Methods) if name[0] != "_"]
+    assert [m for m in methods if not hasattr(torch.Tensor, m) and not hasattr(np.ndarray, m)] == []
 
 
 def test_losses_and_running_statistics_take_each_row_as_a_sample():
@@ -275,10 +286,12 @@ def test_slices_match_those_of_lists(sample, spans):
 
 def test_truth_and_hashing():
     x = batch()
-    assert (bool(x), bool(x[:0]), bool(x * 0), bool(Ragged([False], [0, 1]))) == (1, 0, 1, 1)
+    assert (bool(x), bool(x[:0]), bool(x * 0)) == (1, 0, 1)
     assert {x: 1, batch(): 2}[x] == 1
     assert x not in (None, "x")
-    for comparison in (x == x, x != 0, ~(x > 0) & (x < 1), (x == x + 1).all(-1)):
+    never = x > 99
+    derived = never[:1], never[:, 1:], never.clone(), never.numpy(), Ragged.from_list(list(never))
+    for comparison in (x == x, ~(x > 0) & (x < 1), never.all(-1), *derived):
         with pytest.raises(ValueError, match=r"\.any\(\)"):
             bool(comparison)
 
@@ -290,13 +303,21 @@ def test_augmented_assignment_changes_no_input():
     assert torch.equal(y.values, x.values + 1)
 
 
-def test_nested_lists_give_levels():
-    assert [level.tolist() for level in Ragged.from_list(NESTED).lod] == LOD
-    assert as_lists(Ragged.from_list([NESTED, []])) == [NESTED, []]
+def test_the_levels_of_nested_lists_never_depend_on_their_lengths():
+    assert [level.tolist() for level in Ragged.from_list(NESTED, levels=2).lod] == LOD
+    assert as_lists(Ragged.from_list([NESTED, []], levels=3)) == [NESTED, []]
     even = [[[1, 2], [3, 4]], [[5, 6]]]
     assert Ragged.from_list(even).shape == (2, None, 2)
     assert Ragged.from_list(even, levels=2).shape == (2, None, None)
-    with pytest.raises(ValueError, match="does not form an array"):
-        Ragged.from_list(NESTED, levels=1)
+    uneven = [[np.ones((2, 3))], [np.ones((1, 3))]]
+    for lists, levels, needed in [
+        (NESTED, None, 2),
+        (NESTED, 1, 2),
+        (uneven, None, 2),
+        ([NESTED], 2, 3),
+    ]:
+        with pytest.raises(ValueError, match=f"pass levels={needed}"):
+            Ragged.from_list(lists, levels=levels)
+        assert len(Ragged.from_list(lists, levels=needed).lod) == needed
     with pytest.raises(ValueError, match="does not form an array"):
         Ragged.from_list([[1, [2]]])

@@ -1,1 +1,0 @@
-"""`Ragged` as an array. Axes count as in its `shape`: the batch, each level, then the features."""
