@@ -2,7 +2,7 @@ PYTHON ?= python3
 CONSTRAINTS ?= constraints.txt
 BIN := .venv/bin
 
-.PHONY: demo test lint docs bench gpu
+.PHONY: demo test lint docs bench gpu arm
 
 demo: .venv/has-demo
 	$(BIN)/nopad demo
@@ -28,6 +28,13 @@ gpu: .venv/has-dev .venv/has-bench
 	$(BIN)/nopad info --check
 	$(BIN)/pytest -q tests/gpu
 	$(BIN)/python -m benchmarks --device cuda
+
+# The NumPy side on an emulated Arm. That has no torch, so a run here first stores the answers.
+ARM_TESTS := -q --answers=build/arm/answers @.ci/arm.txt
+QEMU_CPU ?= max
+arm: .venv/has-dev
+	$(BIN)/pytest $(ARM_TESTS)
+	QEMU_CPU=$(QEMU_CPU) nice $(BIN)/python .ci/arm.py -m pytest $(ARM_TESTS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,28 +1,68 @@
+import hashlib
 import os
+import pickle
 import subprocess
 import sys
 from collections import deque
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import settings
 
 import nopad
 from nopad.cpu.runtime import call, threads
 from nopad.gpu import routing
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
+HAS_TORCH = find_spec("torch") is not None
+if HAS_TORCH:
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
+else:
+    pytest_plugins = ["tests.without_torch"]
+    collect_ignore = ["examples", "gpu", "torch_bridge"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--answers", type=Path, help="the folder of the `answer` fixture")
+
+
+def pytest_configure(config):
+    # Triton exists only on Linux, and the search for doctests imports every module.
+    config.option.doctest_ignore_import_errors = not (HAS_TORCH and find_spec("triton"))
+
+
 @pytest.fixture(autouse=True)
 def _seed_torch():
-    torch.manual_seed(0)
+    if HAS_TORCH:
+        torch.manual_seed(0)
+
+
+@pytest.fixture
+def answer(request):
+    """`answer(function)` is `function()`, which may use torch to make a test's expected arrays.
+
+    With `--answers`, a run that has torch stores the result, and one that has none reads it.
+    """
+    folder = request.config.getoption("answers")
+    path = folder and folder / hashlib.sha256(request.node.nodeid.encode()).hexdigest()
+
+    def get(function):
+        if not HAS_TORCH:
+            return pickle.loads(path.read_bytes()) if path else pytest.skip("needs torch")
+        result = function()
+        if path:
+            folder.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(pickle.dumps(result))
+        return result
+
+    return get
 
 
 @pytest.fixture
@@ -63,6 +103,7 @@ def polls(monkeypatch):
 @pytest.fixture
 def gpu():
     """The device on which tensors take the GPU path: a real one, or else the interpreter's."""
+    pytest.importorskip("torch")
     pytest.importorskip("triton")
     if torch.cuda.is_available():
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
@@ -77,12 +118,13 @@ def run_python():
     """A function that runs a new Python, with extra variables, and returns its output."""
 
     def run(*args, **variables):
+        variables["PYTHONIOENCODING"] = "utf-8"
         done = subprocess.run(
             [sys.executable, *map(str, args)],
-            env={**os.environ, **{name: str(value) for name, value in variables.items()}},
+            env=os.environ | {name: str(value) for name, value in variables.items()},
             cwd=Path(__file__).parents[1],
             capture_output=True,
-            text=True,
+            encoding="utf-8",
             timeout=900,
         )
         assert done.returncode == 0, done.stdout + done.stderr

@@ -105,7 +105,7 @@ def gradients(result, args):
     return list(torch.autograd.grad(outputs, leaves, weights, materialize_grads=True))
 
 
-def _plain(array):
+def plain(array):
     if not torch.is_tensor(array):
         return array
     array = array.detach().cpu().to_dense()
@@ -117,10 +117,10 @@ def assert_close(got, expected, tolerance):
     assert offsets_of(got) == offsets_of(expected)
     for ours, theirs in zip(arrays_of(got), arrays_of(expected), strict=True):
         assert tuple(ours.shape) == tuple(theirs.shape)
-        np.testing.assert_allclose(_plain(ours), _plain(theirs), rtol=tolerance, atol=tolerance)
+        np.testing.assert_allclose(plain(ours), plain(theirs), rtol=tolerance, atol=tolerance)
 
 
 def assert_same_bits(got, expected):
     assert offsets_of(got) == offsets_of(expected)
     for ours, theirs in zip(arrays_of(got), arrays_of(expected), strict=True):
-        np.testing.assert_array_equal(_plain(ours), _plain(theirs), strict=True)
+        np.testing.assert_array_equal(plain(ours), plain(theirs), strict=True)

@@ -15,6 +15,7 @@ from tests.table import (
     is_float,
     map_arrays,
     operators,
+    plain,
 )
 
 TOLERANCE = {"float64": 1e-11, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -28,10 +29,11 @@ every_batch = pytest.mark.parametrize("batch", LENGTHS)
 @on_numpy
 @every_batch
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16"])
-def test_numpy_values(op, batch, dtype, rng):
+def test_numpy_values(op, batch, dtype, rng, answer):
     args = as_numpy(op.sample(rng, LENGTHS[batch]), dtype)
     result = op.call(*args)
-    assert_close(result, op.reference(*as_torch(args, "float64")), TOLERANCE[dtype])
+    expected = answer(lambda: map_arrays(plain, op.reference(*as_torch(args, "float64"))))
+    assert_close(result, expected, TOLERANCE[dtype])
     for array in arrays_of(result):
         assert isinstance(array, np.ndarray)
         assert not is_float(array) or array.dtype == dtype
