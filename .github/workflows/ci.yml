@@ -37,6 +37,41 @@ jobs:
           uv pip install --python .venv --torch-backend cpu --constraints "$CONSTRAINTS" torch
       - run: ${{ matrix.command }}
 
+  # Without make, which Windows lacks.
+  platforms:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04-arm, macos-latest, windows-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 90
+    env:
+      OMP_WAIT_POLICY: passive
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python -m pip install uv
+      - run: uv pip install --system --torch-backend cpu -c constraints.txt -e ".[dev]"
+      - run: nopad info
+      - run: pytest -q -rs --numprocesses auto --maxprocesses 4 --dist loadfile
+
+  # Keeps `make arm` working for those who have no Arm machine.
+  emulated:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    container: python:3.11-bookworm
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - name: Install torch for the CPU
+        run: |
+          python -m pip install uv
+          python -m venv .venv
+          uv pip install --python .venv --torch-backend cpu --constraints constraints.txt torch
+      - run: make arm
+
   # Tells when a cap in pyproject.toml may be raised, or what must be mended first.
   uncapped:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'

@@ -7,7 +7,6 @@ import faulthandler
 import inspect
 import itertools
 import multiprocessing
-import os
 import signal
 import sys
 import threading
@@ -126,7 +125,7 @@ def threads_still_start_after_ctrl_c():
     assert not _places_that_swallow_ctrl_c(lambda: nopad.sequence_pool(x, "sum"))
     nopad.set_num_threads(6)
     nopad.sequence_pool(x, "sum")
-    assert len(os.listdir("/proc/self/task")) >= 6
+    assert len(sys._current_frames()) >= 6
 
 
 def the_callers_float_mode_changes_no_bit():

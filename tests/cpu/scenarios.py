@@ -20,6 +20,7 @@ from nopad.cpu.runtime.atomics import fetch_add, read
 from nopad.cpu.runtime.call import entry
 from nopad.cpu.runtime.scheduler import run, task_count, team_for
 
+_METHODS = ["fork", "spawn"] if hasattr(os, "fork") else ["spawn"]
 _RNG = np.random.default_rng(0)
 _WEIGHTS = {f"weight_{side}_l0": _RNG.normal(0, 0.1, (128, 32)) for side in ("ih", "hh")}
 _LSTM = nopad.FrozenRNN("lstm", _WEIGHTS)
@@ -58,7 +59,7 @@ def eight_threads():
 
 def workers():
     expected = _expected(4)
-    for method in ("fork", "spawn"):
+    for method in _METHODS:
         assert _map_in_workers(method, 4) == expected
     assert work(0) == expected[0]
 
@@ -67,7 +68,7 @@ def data_loader():
     from torch.utils.data import DataLoader
 
     expected = _expected(4)
-    for method in ("fork", "spawn"):
+    for method in _METHODS:
         options = {"num_workers": 1, "multiprocessing_context": method, "timeout": 300}
         assert list(DataLoader(range(4), None, collate_fn=work_in_parallel, **options)) == expected
 
@@ -138,7 +139,7 @@ def interrupt():
     def press_ctrl_c():
         while not counters[0]:
             time.sleep(0.01)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
         counters[1] = 1
 
     threading.Thread(target=press_ctrl_c, daemon=True).start()
@@ -162,5 +163,6 @@ if __name__ == "__main__":
     else:
         scenarios = [workers, fork_while_compiling]
     for scenario in [*scenarios, eight_threads, fork_while_running, interrupt]:
-        scenario()
+        if "fork" in _METHODS or not scenario.__name__.startswith("fork"):
+            scenario()
     print(sys.modules["torch"].get_num_threads() if "torch" in sys.modules else "no torch")

@@ -95,7 +95,7 @@ def test_a_user_without_a_home_never_writes_to_the_working_folder(monkeypatch):
     monkeypatch.delenv("NOPAD_CACHE_DIR", raising=False)
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setattr(os.path, "expanduser", str)
-    assert cache.directory().is_absolute()
+    assert cache.directory().root  # on Windows it has no drive, so is not "absolute"
 
 
 def test_four_cold_processes_at_once(run, tmp_path):

@@ -121,13 +121,11 @@ def test_a_kernel_refuses_a_strided_array():
         _count(1.0, 1, *arrays)
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and POSIX signals")
 @pytest.mark.parametrize(("options", "torch_count"), [([], "no torch"), (["--torch"], "3")])
 def test_callers_workers_and_ctrl_c(options, torch_count, run_python):
     assert run_python("-m", "tests.cpu.scenarios", *options).strip() == torch_count
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs fork, POSIX signals and /proc")
 @pytest.mark.parametrize(
     "case",
     [
@@ -141,4 +139,6 @@ def test_callers_workers_and_ctrl_c(options, torch_count, run_python):
     ],
 )
 def test_disturbances(case, run_python):
+    if "fork" in case and not hasattr(os, "fork"):
+        pytest.skip("needs fork")
     assert run_python("-m", "tests.cpu.disturbances", case, OPENBLAS_NUM_THREADS=1) == "fine\n"

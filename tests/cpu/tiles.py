@@ -8,7 +8,7 @@ from nopad.cpu.compiler import linker
 from nopad.cpu.compiler.boundary import kind_of
 from nopad.cpu.gemm import Rows, leading, multiply
 
-_TIGHT_LOOP = r"(?ms)^(\.LBB\w+):((?:(?!^\.LBB).)*?)(?:j\w+|b\.\w+)\s+\1$"
+_TIGHT_LOOP = r"(?ms)^(\.?LBB\w+):((?:(?!^\.?LBB).)*?)(?:j\w+|b\.\w+)\s+\1$"
 
 
 def assembly(word):

@@ -32,7 +32,7 @@ def write_arpa(path):
     for n, keys in enumerate(levels, 1):
         lines += ["", f"\\{n}-grams:"]
         lines += [f"{NGRAMS[k][0]}\t{k}" + f"\t{NGRAMS[k][1]}" * (n < 3) for k in keys]
-    path.write_text("\n".join([*lines, "", "\\end\\", ""]))
+    path.write_text("\n".join([*lines, "", "\\end\\", ""]), "utf-8")
     return path
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 import runpy
 import sys
 from importlib.util import find_spec
@@ -90,6 +91,7 @@ def test_tagger_does_not_export_over_a_file(run_example, corpus, capsys):
     assert "must name a new file" in error
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_tagger_on_two_ranks(corpus, run_python):
     store = TCPStore("127.0.0.1", 0, is_master=True)
     group = {"MASTER_ADDR": store.host, "MASTER_PORT": store.port, "WORLD_SIZE": 2}

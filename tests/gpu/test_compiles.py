@@ -18,7 +18,7 @@ def kernels_in_source():
     """The `triton.jit` functions, but for those that others call."""
     defined, called = {}, set()
     for path in ROOT.rglob("*.py"):
-        if "triton.jit" not in (source := path.read_text()):
+        if "triton.jit" not in (source := path.read_text("utf-8")):
             continue
         module = ".".join(path.relative_to(ROOT.parent).with_suffix("").parts)
         for node in ast.parse(source).body:

@@ -253,6 +253,10 @@ def test_external_data_behind_a_link(save, tmp_path, layout):
     path = save([node()], weights(), save_as_external_data=True, location="w", size_threshold=0)
     (snapshot := tmp_path / "snapshot").mkdir()
     link = snapshot / "m.onnx"
+    try:
+        (tmp_path / "trial").symlink_to(path)
+    except OSError:
+        pytest.skip("Windows lets only some users make symbolic links")
     if layout in ("hard link", "elsewhere"):
         link.hardlink_to(path)
     else:

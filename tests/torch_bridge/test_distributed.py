@@ -38,10 +38,10 @@ def train_on_two_ranks(folder):
         os.wait()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_two_ranks_match_one_process(run_python, tmp_path):
     code = "from tests.torch_bridge.test_distributed import *; train_on_two_ranks(sys.argv[1])"
-    run_python("-c", code, tmp_path, GLOO_SOCKET_IFNAME="lo")
+    run_python("-c", code, tmp_path, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     before, after = train()
     assert not any(map(torch.equal, before, after))
     for rank in (0, 1):
