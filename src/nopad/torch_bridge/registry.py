@@ -69,6 +69,7 @@ def _between_graphs(operator: "Operator", args: Sequence[Any]) -> Any:
 
 
 def _register(operator: "Operator") -> None:
+    @uncompiled  # after a graph break at the operator, the compiler would follow it in here
     def run(*args: Any) -> Any:
         # Torch would take the missing rule for a derivative of zero.
         if operator.gradient is not None and internals.in_forward_mode():
@@ -79,6 +80,10 @@ def _register(operator: "Operator") -> None:
         offer_rule(operator, tracing=True)
         tensors = operator.arrays_in(args)
         return operator.run(operator.with_shapes(operator.from_plain(args)), tensors)
+
+    @uncompiled
+    def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        eager.save(operator, ctx, operator.from_plain(inputs), operator.arrays_in(inputs), output)
 
     def fake(*args: Any) -> Any:
         offer_rule(operator, tracing=False)
@@ -93,9 +98,7 @@ def _register(operator: "Operator") -> None:
         torch.library.register_autograd(
             name,
             lambda ctx, *d_out: eager.differentiate(operator, ctx, ctx.needs_input_grad, d_out),
-            setup_context=lambda ctx, inputs, output: eager.save(
-                operator, ctx, operator.from_plain(inputs), operator.arrays_in(inputs), output
-            ),
+            setup_context=save,
             lib=_LIBRARY,
         )
 
