@@ -27,15 +27,29 @@ from benchmarks.operators import (
     rnn,
     serving,
     take,
+    transducer,
 )
 
 ROWS = {
     "cpu": {
         name: row
-        for family in (rnn, serving, encoders, layers, ctc, decoding, crf, take, bag, dot, pool)
+        for family in (
+            rnn,
+            serving,
+            encoders,
+            layers,
+            ctc,
+            transducer,
+            decoding,
+            crf,
+            take,
+            bag,
+            dot,
+            pool,
+        )
         for name, row in family.ROWS.items()
     },
-    "cuda": rnn.GPU_ROWS | ctc.GPU_ROWS | crf.GPU_ROWS,
+    "cuda": rnn.GPU_ROWS | ctc.GPU_ROWS | transducer.GPU_ROWS | crf.GPU_ROWS,
 }
 
 

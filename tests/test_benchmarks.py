@@ -16,6 +16,7 @@ from benchmarks.operators import (
     rnn,
     serving,
     take,
+    transducer,
 )
 from benchmarks.operators.inputs import between, text
 
@@ -41,6 +42,8 @@ SMALL_ON_GPU = {
     "rnn-infer": (rnn.infer_on_gpu, "lstm", text, 3, 4, 5),
     "rnn-train": (rnn.train, "lstm", text, 3, 4, 5),
     "ctc": (ctc.train, between(6, 9), between(1, 3), 2, 5),
+    "transducer": (transducer.train, between(2, 4), between(1, 2), 2, 4, 5),
+    "rnnt": (transducer.train_on_logits, between(2, 4), between(1, 2), 2, 5),
     "crf": (crf.crf, 1, 3),
 }
 

@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     )
     from nopad.ops.sequence.steps import RankTable as RankTable
     from nopad.ops.take.api import take as take
+    from nopad.ops.transducer.api import rnnt_loss as rnnt_loss, transducer_loss as transducer_loss
     from nopad.tensors.sparse.row_sparse import RowSparse as RowSparse
 
 __version__ = "0.1.0"
@@ -91,6 +92,7 @@ _LAZY_NAMES = {
     ],
     "nopad.ops.sequence.steps": ["RankTable"],
     "nopad.ops.take.api": ["take"],
+    "nopad.ops.transducer.api": ["rnnt_loss", "transducer_loss"],
     "nopad.tensors.sparse.row_sparse": ["RowSparse"],
 }
 _SUBPACKAGES = ["compat", "data", "decoding", "io", "models", "nn"]

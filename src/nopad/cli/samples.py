@@ -268,6 +268,19 @@ def _convolution(make: Inputs) -> Any:
     ]
 
 
+def _transducer(make: Inputs) -> Any:
+    labels, lengths = make.labels(), [length // 2 + 1 for length in _LENGTHS]
+    predicted = Ragged.from_lengths(make.floats(sum(lengths), 3), lengths)
+    joiner = make.floats(_WIDTH, 3), make.floats(_WIDTH)
+    return nopad.transducer_loss(make.rows(3), predicted, labels, *joiner)
+
+
+def _rnnt(make: Inputs) -> Any:
+    rows = np.repeat([length // 2 + 1 for length in _LENGTHS], _LENGTHS)
+    levels = (np.cumsum([0, *lengths]) for lengths in (_LENGTHS, rows))
+    return nopad.rnnt_loss(Ragged(make.floats(rows.sum(), _WIDTH), *levels), make.labels())
+
+
 def _steps(make: Inputs) -> Any:
     table = nopad.rank_table(x := make.rows())
     steps = nopad.to_steps(x, table)
@@ -292,6 +305,7 @@ FAMILIES: dict[str, dict[str, Sample]] = {
         "CTCStream": _stream,
         "edit_distance": lambda make: nopad.edit_distance(make.ids(), make.labels()),
     },
+    "transducer": {"transducer_loss": _transducer, "rnnt_loss": _rnnt},
     "decoding": {
         "NgramModel": _ngram_scores,
         "CTCDecoder": _decoder,

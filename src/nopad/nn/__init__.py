@@ -15,6 +15,7 @@ from nopad.nn.ctc import CTCLoss
 from nopad.nn.embedding import Embedding
 from nopad.nn.embedding_bag import EmbeddingBag
 from nopad.nn.rnn import GRU, LSTM, RNN
+from nopad.nn.transducer import RNNTLoss
 from nopad.nn.twins import convert, to_torch
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "GRUCell",
     "LSTMCell",
     "MultiheadAttention",
+    "RNNTLoss",
     "convert",
     "to_torch",
 ]

@@ -1,0 +1,1 @@
+"""The transducer loss (RNN-T), on logits or with its joiner fused."""

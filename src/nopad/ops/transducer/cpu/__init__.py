@@ -1,0 +1,1 @@
+"""The CPU kernels of the transducer. They take and return contiguous NumPy arrays."""

@@ -1,0 +1,1 @@
+"""The transducer loss on a GPU."""

@@ -1,0 +1,225 @@
+"""The two losses and their gradients. The arguments are the CPU back end's.
+
+Cells go through the joiner a chunk at a time, so that only a chunk's logits are ever held. The
+products are torch's, written into buffers, which autocast leaves alone.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from nopad.gpu.launch import device_copy, device_offsets, launch
+from nopad.ops.transducer.checks import check_cells, check_prefixes
+from nopad.ops.transducer.gpu.cells import fill_slopes, record
+from nopad.ops.transducer.gpu.lattice import advance, retreat
+from nopad.ops.transducer.tape import BLANK, LABEL, NO_LABEL, PLANES, cell_offsets, least_share
+from nopad.tensors.arrays import like, to_host
+from nopad.tensors.shape import Shape
+from nopad.torch_bridge.internals import assert_in_graph
+
+_CHUNK_BYTES = 128 << 20
+_INDEX_BYTES = 128  # for each cell of a chunk, with what it takes to compute them
+_STRIPS = (32, 128, 512)  # a thread for each prefix
+_TILE_SCORES, _TILE_CLASSES, _TILE_CELLS = 2048, 512, 128
+_FEWEST_JUDGED = 8  # fewer logits might sum to 1 by chance
+
+
+class _Cells(NamedTuple):
+    """A vector for each field. Numbers, frames and prefixes count through the batch."""
+
+    places: Tensor
+    nexts: Tensor
+    utterances: Tensor
+    numbers: Tensor
+    frames: Tensor
+    prefixes: Tensor
+
+
+class _Batch:
+    def __init__(
+        self, frames: Shape, targets: Tensor, labels: Shape, blank: int, beside: Tensor
+    ) -> None:
+        device, cells = beside.device, cell_offsets(frames, labels)
+        self.frames, self.labels, self.blank, self.cells = frames, labels, blank, int(cells[-1])
+        self.targets = pad(like(targets, beside), (0, 1))
+        self.offsets = (
+            device_offsets(frames, device),
+            device_offsets(labels, device),
+            device_copy(cells, device),
+        )
+
+    def chunks(self, cell_bytes: int, places: Tensor | None = None) -> Iterator[_Cells]:
+        """The cells at `places` of the tape, or else all."""
+        size = max(1, _CHUNK_BYTES // (cell_bytes + _INDEX_BYTES))
+        count = self.cells if places is None else len(places)
+        for first in range(0, count, size):
+            last = min(first + size, count)
+            if places is None:
+                yield self._locate(torch.arange(first, last, device=self.targets.device))
+            else:
+                yield self._locate(places[first:last])
+
+    def _locate(self, places: Tensor) -> _Cells:
+        frame_offsets, label_offsets, offsets = self.offsets
+        utterances = torch.searchsorted(offsets[1:], places, right=True)
+        first_frame, first_label, first_cell = (each[utterances] for each in self.offsets)
+        frames, size = frame_offsets.diff()[utterances], label_offsets.diff()[utterances]
+        row, u = (places - first_cell) // (size + 1), (places - first_cell) % (size + 1)
+        t, label = (row - u) % frames, first_label + u
+        nexts = self.targets[label].masked_fill_(u == size, NO_LABEL)
+        numbers = first_cell + t * (size + 1) + u
+        return _Cells(places, nexts, utterances, numbers, first_frame + t, label + utterances)
+
+    def sweep(self, kernel: object, *arrays: Tensor, cells: _Cells) -> None:
+        """Start a kernel of `cells.py`, whose `arrays` end with the logits and their rows."""
+        count, classes = len(cells.places), arrays[-2].shape[1]
+        width = min(1 << (classes - 1).bit_length(), _TILE_CLASSES)
+        height = min(_TILE_SCORES // width, _TILE_CELLS)
+        args = *arrays, cells.places, cells.nexts, count, self.cells, classes, self.blank
+        launch(kernel, (-(-count // height),), *args, CELLS=height, CLASSES=width)
+
+    def sum_paths(self, tape: Tensor, goes_back: bool) -> Tensor:
+        """Return the losses, and if `goes_back`, replace the tape's scores by shares."""
+        count, frames = self.frames.sequences, self.frames.rows
+        trail, edges = tape.new_empty((2, self.cells * goes_back)), tape.new_empty((2, 2, frames))
+        totals = tape.new_empty((count, 2))
+        size = next((size for size in _STRIPS if size > self.labels.longest), _STRIPS[-1])
+        args = tape, trail, edges, totals, *self.offsets, self.cells, frames
+        strip = {"PREFIXES": size, "num_warps": -(-size // 32)}
+        launch(advance, (count,), *args, int(goes_back), **strip)
+        launch(retreat, (count * goes_back,), *args, **strip)
+        return totals[:, 0].clone(memory_format=torch.contiguous_format)
+
+
+def loss(
+    logits: Tensor,
+    rows: Shape,
+    _frame_count: int,
+    frames: Shape,
+    targets: Tensor,
+    labels: Shape,
+    blank: int,
+    goes_back: bool,
+) -> tuple[Tensor, Tensor]:
+    check_cells(rows, frames, to_host(targets), labels, logits.shape[1], blank)
+    _refuse_probabilities(logits)
+    batch = _Batch(frames, targets, labels, blank, logits)
+    tape = logits.new_empty((PLANES, batch.cells))
+    for cells in batch.chunks(0):
+        batch.sweep(record, tape, logits, cells.numbers, cells=cells)
+    return batch.sum_paths(tape, goes_back), tape
+
+
+def loss_backward(
+    weights: Tensor,
+    tape: Tensor,
+    logits: Tensor,
+    _rows: Shape,
+    _frame_count: int,
+    frames: Shape,
+    targets: Tensor,
+    labels: Shape,
+    blank: int,
+) -> Tensor:
+    """The caller's targets may have changed since. The kernel only compares them."""
+    batch, gradient = _Batch(frames, targets, labels, blank, logits), torch.empty_like(logits)
+    for cells in batch.chunks(0):
+        arrays = gradient, weights[cells.utterances], tape, logits, cells.numbers
+        batch.sweep(fill_slopes, *arrays, cells=cells)
+    return gradient
+
+
+def joined_loss(
+    encoded: Tensor,
+    predicted: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    frames: Shape,
+    prefixes: Shape,
+    targets: Tensor,
+    labels: Shape,
+    blank: int,
+    activation: str,
+    goes_back: bool,
+) -> tuple[Tensor, Tensor]:
+    check_prefixes(prefixes, to_host(targets), labels, len(weight), blank)
+    batch = _Batch(frames, targets, labels, blank, encoded)
+    tape = encoded.new_empty((PLANES, batch.cells))
+    for cells in batch.chunks(_bytes_per_cell(weight)):
+        logits, rows = _join(cells, encoded, predicted, weight, bias, activation)[1:]
+        batch.sweep(record, tape, logits, rows, cells=cells)
+        del logits  # before the next chunk's are made
+    return batch.sum_paths(tape, goes_back), tape
+
+
+def joined_loss_backward(
+    weights: Tensor,
+    tape: Tensor,
+    encoded: Tensor,
+    predicted: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    frames: Shape,
+    _prefixes: Shape,
+    targets: Tensor,
+    labels: Shape,
+    blank: int,
+    activation: str,
+    needs_weight: bool,
+) -> tuple[Tensor, ...]:
+    """The host waits once, to learn how many cells matter."""
+    batch = _Batch(frames, targets, labels, blank, encoded)
+    d_encoded, d_predicted, d_weight = map(torch.zeros_like, (encoded, predicted, weight))
+    d_bias = weight.new_zeros(len(weight))
+    is_negligible = tape[BLANK] + tape[LABEL] < least_share(tape.itemsize)  # NaN is not
+    for cells in batch.chunks(_bytes_per_cell(weight), (~is_negligible).nonzero()[:, 0]):
+        hidden, slopes, rows = _join(cells, encoded, predicted, weight, bias, activation)
+        batch.sweep(fill_slopes, slopes, weights[cells.utterances], tape, slopes, rows, cells=cells)
+        d_bias += slopes.sum(0)
+        if needs_weight:
+            d_weight.addmm_(slopes.T, hidden)
+        d_hidden = torch.mm(slopes, weight, out=torch.empty_like(hidden))
+        if activation == "tanh":
+            d_hidden.addcmul_(d_hidden, hidden.square_(), value=-1)
+        else:
+            d_hidden.masked_fill_(hidden <= 0, 0)
+        # Unlike `index_add_`, this adds in a fixed order.
+        d_encoded.index_put_((cells.frames,), d_hidden, accumulate=True)
+        d_predicted.index_put_((cells.prefixes,), d_hidden, accumulate=True)
+        del hidden, slopes, d_hidden  # before the next chunk's are made
+    return d_encoded, d_predicted, d_weight, d_bias
+
+
+def _bytes_per_cell(weight: Tensor) -> int:
+    return (weight.shape[0] + 2 * weight.shape[1]) * weight.itemsize
+
+
+def _join(
+    cells: _Cells,
+    encoded: Tensor,
+    predicted: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The cells' hidden rows and logits, and the numbers of those rows."""
+    hidden = encoded.index_select(0, cells.frames).add_(predicted.index_select(0, cells.prefixes))
+    hidden = hidden.tanh_() if activation == "tanh" else hidden.relu_()
+    logits = hidden.new_empty((len(hidden), len(weight)))
+    torch.addmm(
+        weight.new_zeros(len(weight)) if bias is None else bias, hidden, weight.T, out=logits
+    )
+    return hidden, logits, torch.arange(len(hidden), device=hidden.device)
+
+
+def _refuse_probabilities(logits: Tensor) -> None:
+    """On the device, so that the host does not wait. It judges by up to 64 cells of the batch."""
+    some = logits[:: 1 + len(logits) // 64]
+    if some.numel() >= _FEWEST_JUDGED and some.shape[1] > 1:
+        assert_in_graph(
+            (some.amin() < 0) | ~((some.sum(1) - 1).abs().amax() <= 0.01),
+            "rnnt_loss: logits holds probabilities. Pass their logarithm, or the raw scores.",
+        )
