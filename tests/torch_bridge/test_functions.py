@@ -64,11 +64,16 @@ def test_a_compiled_function_gives_its_own_gradient(x):
 
 def test_so_does_one_that_the_first_trace_meets_first(run_python):
     code = """
+from nopad import Ragged
 import torch
-from tests.torch_bridge.test_functions import Ragged, Reverse
-x = Ragged.from_lengths(torch.ones(2, requires_grad=True), [2])
-torch.compile(lambda x: Reverse.apply(x, 3.0).sum(), backend="eager")(x).backward()
-print(x.values.grad.tolist())
+
+class Reverse(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, slope: -3 * slope)
+
+x = torch.ones(2, requires_grad=True)
+torch.compile(lambda x: Reverse.apply(Ragged(x, [0, 2])).sum(), backend="eager")(x).backward()
+print(x.grad.tolist())
 """
     assert run_python("-c", code).strip() == "[-3.0, -3.0]"
 

@@ -522,3 +522,4 @@ def _abridge(offsets: Any) -> str:
 
 if hasattr(sys.modules.get("torch"), "serialization"):
     register_with_torch()
+BEFORE_COMPILING.put(register_with_torch)

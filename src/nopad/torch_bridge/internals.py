@@ -203,11 +203,12 @@ def has_expanded_weights(module: torch.nn.Module) -> bool:
     return False
 
 
-def never_compiled(function: _Function) -> _Function:
-    """Have Dynamo skip this function's frame, as it skips torch's own, but not those below it."""
+def never_compiled(function: _Function, with_callees: bool = False) -> _Function:
+    """Have Dynamo skip this function's frame, as it skips torch's own."""
     with contextlib.suppress(AttributeError, TypeError):
         frames = _find("_C._dynamo.eval_frame")
-        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        skip, as_usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        strategy = frames._FrameExecStrategy(skip, skip if with_callees else as_usual)
         frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from nopad.torch_bridge import internals
-from nopad.torch_bridge.forms import uncompiled
 
 Levels = Sequence[tuple[Tensor, ...] | None]  # for each of some items, its `lod` if it has one
 
@@ -71,7 +70,7 @@ def _refuse_a_cut(function: type, args: Iterable[Any]) -> None:
         )
 
 
-@uncompiled
+@functools.partial(internals.never_compiled, with_callees=True)
 def _apply_to_values(function: Any, apply: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     call = _Call(function, args)
     if function.__module__ == "torch.utils.checkpoint":  # its backward sees only bare tensors
