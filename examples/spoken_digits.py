@@ -1,5 +1,7 @@
 """Recognise strings of spoken digits with a BiLSTM and CTC, then find when each was said.
 
+With --transducer, train a streaming transducer instead, and let it listen a chunk at a time.
+
 RECORDINGS is a folder or a .tar.gz of the Free Spoken Digit Dataset (Zohar Jackson and
 contributors, CC BY-SA 4.0): 8 kHz mono 16-bit files named DIGIT_SPEAKER_TAKE.wav. Takes 0 to 4 are
 held out. Recordings are joined at random, and labelled with their digits but no times.
@@ -13,6 +15,7 @@ import sys
 import tarfile
 import wave
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +29,8 @@ RATE, WINDOW, HOP, BANDS = 8000, 256, 80, 32
 STACK = 3  # spectra per frame, which makes a frame 30 ms
 BLANK = 10
 BATCH = 16
+STRIDE, CHUNK = 4, 8  # frames in a step of the transducer, and that it hears at a time
+MOST_PER_STEP = 2  # digits: without a limit, a poor transducer might never move on
 
 
 def wav_files(source):
@@ -84,6 +89,8 @@ def utterances(recordings, rng):
 
 
 class Recogniser(torch.nn.Module):
+    epochs, rate = 15, 5e-3
+
     def __init__(self, hidden=96):
         super().__init__()
         self.lstm = nopad.nn.LSTM(STACK * BANDS, hidden, num_layers=2, bidirectional=True)
@@ -93,15 +100,70 @@ class Recogniser(torch.nn.Module):
         states, _ = self.lstm(frames)
         return self.output(states)
 
+    def losses(self, frames, digits):
+        return nopad.ctc_loss(self(frames), digits, blank=BLANK)
+
+
+class Transducer(torch.nn.Module):
+    """Its encoder reads only forwards, and its predictor only the digits so far."""
+
+    epochs, rate = 30, 3e-3
+
+    def __init__(self, hidden=128, width=96):
+        super().__init__()
+        self.lower = nopad.nn.LSTM(STACK * BANDS, hidden)
+        self.merge = torch.nn.Conv1d(hidden, hidden, STRIDE)
+        self.upper = nopad.nn.LSTM(hidden, width)
+        self.norm = torch.nn.LayerNorm(width)
+        self.embedding = nopad.nn.Embedding(BLANK + 1, 16)
+        self.predictor = nopad.nn.GRU(16, width)
+        self.output = torch.nn.Linear(width, BLANK + 1)
+        self.output.bias.data[BLANK] = 3  # or it would learn to guess a digit before hearing it
+
+    def encode(self, frames, state=(None, None)):
+        """A step for every STRIDE frames, and the state from which to go on."""
+        states, lower = self.lower(frames - 1, state[0])
+        filters = self.merge.weight, self.merge.bias
+        merged = nopad.sequence_conv(states, *filters, stride=STRIDE, padding=(0, STRIDE - 1))
+        states, upper = self.upper(merged, state[1])
+        return self.norm(states), (lower, upper)
+
+    def predict(self, digits, state=None):
+        return self.predictor(self.embedding(digits), state)
+
+    def losses(self, frames, digits):
+        blanks = Ragged.from_list([[BLANK]] * len(digits))  # each stands for the empty prefix
+        prefixes = nopad.sequence_concat([blanks, digits])
+        predicted, _ = self.predict(prefixes.with_values(torch.as_tensor(prefixes.values)))
+        joiner = self.output.weight, self.output.bias
+        return nopad.transducer_loss(
+            self.encode(frames)[0], predicted, digits, *joiner, blank=BLANK
+        )
+
+    @torch.no_grad()
+    def listen(self, chunks):
+        """After each chunk of frames, yield the digits that it brought. They are final."""
+        heard, (predicted, said) = (None, None), self.predict(torch.tensor([BLANK]))
+        for chunk in chunks:
+            (encoded, heard), digits = self.encode(Ragged.from_list([chunk]), heard), []
+            for step in encoded.values:
+                for _ in range(MOST_PER_STEP):
+                    best = self.output((step + predicted).tanh()).argmax(1)
+                    if best == BLANK:
+                        break
+                    digits.append(int(best))
+                    predicted, said = self.predict(best, said)
+            yield digits
+
 
 def fit(model, recordings, epochs, rng):
     optimiser = torch.optim.Adam(model.parameters())
     for epoch in (progress := tqdm(range(epochs), unit="epoch", disable=None)):
-        optimiser.param_groups[0]["lr"] = 5e-3 * min(1, 2 * (1 - epoch / epochs))
+        optimiser.param_groups[0]["lr"] = model.rate * min(1, 2 * (1 - epoch / epochs))
         frames, digits = utterances(recordings, rng)
         for first in range(0, len(frames), BATCH):
             batch = slice(first, first + BATCH)
-            loss = nopad.ctc_loss(model(frames[batch]), digits[batch], blank=BLANK).mean()
+            loss = model.losses(frames[batch], digits[batch]).mean()
             optimiser.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 2)
@@ -133,11 +195,46 @@ def draw(path, frames, logits, digits, spans):
         figure.savefig(file, format="png", dpi=110)
 
 
+def print_errors(name, heard, digits):
+    errors, count = int(nopad.edit_distance(heard, digits).sum()), len(digits.values)
+    print(f"{name}: {errors} errors in {count} digits ({errors / count:.1%})")
+
+
+def try_ctc(model, frames, digits, picture):
+    with torch.no_grad():
+        logits = model(frames)
+    greedy = nopad.ctc_greedy_decode(logits, blank=BLANK)
+    beam = Ragged.from_list(best.labels for (best,) in nopad.ctc_beam_search(logits, blank=BLANK))
+    print_errors("greedy", greedy, digits)
+    print_errors("beam search", beam, digits)
+
+    aligned, i = nopad.ctc_align(logits, digits, blank=BLANK), digits.lengths.argmax()
+    said, spans = digits[i].tolist(), aligned.spans[i].tolist()
+    for digit, (start, _), confidence in zip(said, spans, aligned.confidences[i], strict=True):
+        print(f"{digit} at {start * STACK * HOP / RATE:.2f} s, confidence {confidence:.2f}")
+    if picture:
+        draw(picture, frames[i], logits[i], said, spans)
+
+
+def try_transducer(model, frames, digits):
+    by_chunk = [list(model.listen(sound.split(CHUNK))) for sound in frames]
+    heard = Ragged.from_list(np.array([*chain(*chunks)], np.int64) for chunks in by_chunk)
+    print_errors("streaming", heard, digits)
+
+    i = digits.lengths.argmax()
+    print("said:", *digits[i].tolist())
+    for count, found in enumerate(by_chunk[i], 1):
+        if found:
+            print(f"heard by {count * CHUNK * STACK * HOP / RATE:.2f} s:", *found)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recordings", type=Path, metavar="RECORDINGS")
-    parser.add_argument("--epochs", type=int, default=15)
-    parser.add_argument(
+    parser.add_argument("--epochs", type=int, help="by default 15, or 30 for the transducer")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--transducer", action="store_true", help="in place of CTC")
+    choice.add_argument(
         "--picture", type=Path, help="a new PNG of one alignment (needs matplotlib)"
     )
     args = parser.parse_args()
@@ -151,24 +248,16 @@ def main():
         sys.exit(f"Cannot read {args.recordings}: {error}")
 
     torch.manual_seed(0)
-    model = Recogniser()
-    fit(model, train, args.epochs, np.random.default_rng(0))
+    model = Transducer() if args.transducer else Recogniser()
+    fit(
+        model, train, model.epochs if args.epochs is None else args.epochs, np.random.default_rng(0)
+    )
 
     frames, digits = utterances(test, np.random.default_rng(1))
-    with torch.no_grad():
-        logits = model(frames)
-    greedy = nopad.ctc_greedy_decode(logits, blank=BLANK)
-    beam = Ragged.from_list(best.labels for (best,) in nopad.ctc_beam_search(logits, blank=BLANK))
-    for name, heard in ("greedy", greedy), ("beam search", beam):
-        errors = int(nopad.edit_distance(heard, digits).sum())
-        print(f"{name}: {errors} errors in {len(test)} digits ({errors / len(test):.1%})")
-
-    aligned, i = nopad.ctc_align(logits, digits, blank=BLANK), digits.lengths.argmax()
-    said, spans = digits[i].tolist(), aligned.spans[i].tolist()
-    for digit, (start, _), confidence in zip(said, spans, aligned.confidences[i], strict=True):
-        print(f"{digit} at {start * STACK * HOP / RATE:.2f} s, confidence {confidence:.2f}")
-    if args.picture:
-        draw(args.picture, frames[i], logits[i], said, spans)
+    if args.transducer:
+        try_transducer(model, frames, digits)
+    else:
+        try_ctc(model, frames, digits, args.picture)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import re
 import tarfile
 import wave
 
@@ -19,6 +20,11 @@ def test_spoken_digits(recordings, run_python):
     output = run_python("examples/spoken_digits.py", recordings, "--epochs", 1)
     assert "errors in 4 digits" in output
     assert "confidence" in output
+
+
+def test_spoken_digits_with_a_transducer(recordings, run_python):
+    output = run_python("examples/spoken_digits.py", recordings, "--epochs", 1, "--transducer")
+    assert re.search(r"streaming: \d+ errors in 4 digits", output)
 
 
 def test_long_alignment(run_python):
