@@ -1,4 +1,4 @@
-"""The command line that both taggers have."""
+"""The command line that the taggers have."""
 
 import argparse
 import os
@@ -10,7 +10,13 @@ from nopad.extras import require
 
 
 def read_command_line(
-    description: str, test_help: str, peer: str, peer_package: str, *, exports: bool = False
+    description: str,
+    test_help: str,
+    peer: str,
+    peer_package: str,
+    *,
+    exports: bool = False,
+    model: str | None = None,
 ) -> tuple[argparse.Namespace, list[Sentence], list[Sentence]]:
     """Return the arguments, and the training and test sentences. Exit if any is wrong."""
     parser = argparse.ArgumentParser(description=description.splitlines()[0])
@@ -22,6 +28,8 @@ def read_command_line(
         parser.add_argument(
             "--export", metavar="FILE", type=Path, help="a new file for the ONNX model"
         )
+    if model:
+        parser.add_argument("--model", default=model, help="a name on the hub, or a folder")
     args = parser.parse_args()
     file = args.export if exports else None
     if file and (os.path.lexists(file) or not file.parent.is_dir()):

@@ -104,3 +104,27 @@ def test_tagger_on_two_ranks(corpus, run_python):
 def test_sparse_crf_learns(run_example):
     options = ["--compare"] if find_spec("pycrfsuite") else []
     assert run_example("sparse_crf.py", *options).out.count(PERFECT) == 1 + len(options)
+
+
+def test_finetuning_learns_with_padding_and_without(corpus, tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    import finetune
+    import transformers
+
+    monkeypatch.setattr(finetune, "LEARNING_RATE", 0.01)  # these weights are not pretrained
+    with corpus.open("a", encoding="utf-8") as file:
+        file.write("\nsaw O\n\u200b O\nOslo B-LOC\n")  # the tokenizer drops that word
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "ann", "lee", "os", "##lo", "saw", "in", "the"]
+    vocabulary = {piece: at for at, piece in enumerate(pieces)}
+    transformers.BertTokenizer(vocabulary).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 24, "intermediate_size": 8, "num_hidden_layers": 1}
+    torch.manual_seed(0)
+    transformers.BertModel(transformers.BertConfig(vocab_size=11, **sizes)).save_pretrained(
+        tmp_path
+    )
+    options = ["--model", str(tmp_path), "--compare", "--epochs", "8"]
+    monkeypatch.setattr(sys, "argv", ["finetune.py", str(corpus), str(corpus), *options])
+    finetune.main()
+    out = capsys.readouterr().out
+    names = [line.partition(":")[0] for line in out.splitlines() if line.endswith(PERFECT)]
+    assert names == ["unpadded", "padded", "padded, grouped by length"], out

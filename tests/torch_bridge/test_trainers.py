@@ -1,4 +1,4 @@
-"""`Ragged` and `TokenBudgetSampler` under Lightning, and `Ragged` under `DataParallel`."""
+"""`Ragged` and `TokenBudgetSampler` under Lightning, transformers and `DataParallel`."""
 
 import json
 import os
@@ -58,6 +58,25 @@ def assert_whole_and_all_different(epochs):
 
 def test_lightning_trains_on_every_sample_in_a_new_order(tmp_path):
     assert_whole_and_all_different(orders(tmp_path))
+
+
+def test_transformers_trains_on_every_sample_in_a_new_order(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    lengths, seen = [1 + 7 * at % 10 for at in range(40)], []
+    samples = [{"x": torch.zeros(length, 4), "at": at} for at, length in enumerate(lengths)]
+    loader = DataLoader(samples, batch_sampler=TokenBudgetSampler(lengths, 12), collate_fn=collate)
+
+    class Trainer(transformers.Trainer):
+        def get_train_dataloader(self):
+            return self.accelerator.prepare(loader)
+
+        def compute_loss(self, model, batch, **_):
+            seen.extend(batch["at"].tolist())
+            return model(batch["x"]).sum()
+
+    options = {"num_train_epochs": 6, "use_cpu": True, "save_strategy": "no"}
+    Trainer(torch.nn.Linear(4, 1), transformers.TrainingArguments(tmp_path, **options)).train()
+    assert_whole_and_all_different([seen[at : at + 40] for at in range(0, len(seen), 40)])
 
 
 def print_orders_of_two_ranks(folder):

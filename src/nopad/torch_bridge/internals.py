@@ -245,7 +245,7 @@ def apply_between_graphs(picks: Callable[[type], bool], reason: str) -> None:
         for arg in (*args, *kwargs.values()):
             with contextlib.suppress(NotImplementedError):  # its type is unknown
                 if torch.is_grad_enabled() and picks(arg.python_type()):
-                    texts = {"gb_type": reason, "context": "", "explanation": reason}
+                    texts: Any = {"gb_type": reason, "context": "", "explanation": reason}
                     torch._dynamo.exc.unimplemented(**texts, hints=[])
         return own(self, tx, args, kwargs)
 
