@@ -16,14 +16,15 @@ Class = TypeVar("Class", bound=type)
 _NOW_IN = {
     "nopad.decoding.error_rates": "nopad.decoding",
     "nopad.decoding.results": "nopad.decoding",
+    "nopad.io.onnx_arrays": "nopad.io",
     "nopad.ops.crf.api": "nopad",
     "nopad.ops.crf.constraints": "nopad",
     "nopad.ops.ctc.alignment": "nopad",
     "nopad.ops.ctc.search": "nopad",
     "nopad.ops.sequence.steps": "nopad",
 }
-# The insides of released streams. The streams migrate them: see the modules named `released`.
-_RETIRED = {
+# The insides of released objects, which migrate them: streams in the modules named `released`.
+_RETIRED = {"nopad.io.onnx_graph"} | {
     f"nopad.ops.ctc.cpu.{name}"
     for name in ("beam", "ngrams", "prefixes", "slots", "steps", "stream", "trie", "words")
 }

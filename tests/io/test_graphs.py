@@ -1,5 +1,6 @@
 """What `load`, `frozen_rnn` and `nopad convert` make of the files beside the weights."""
 
+import copy
 import json
 import pickle
 import re
@@ -134,10 +135,18 @@ def test_usual_layers_raise_no_doubt(file):
 def test_the_dict_from_load_still_has_its_graph():
     arrays = load(BY_HAND).copy()
     assert_layer_is_right(frozen_rnn("lstm", arrays), BY_HAND.parent / "io.npz")
-    assert b"nopad" not in pickle.dumps(arrays)
     rnn = frozen_rnn("gru", load(MODELS / "tagger/model"), prefix="low_bw")
     inputs, hidden = re.search(r"inputs=(\d+), hidden=(\d+).*reverse=True", repr(rnn)).groups()
     assert int(inputs) == 3 * int(hidden)  # the fc is folded in only if it is named
+
+
+def test_copies_and_pickles_have_the_graph_while_it_is_there(tmp_path):
+    arrays = load(shutil.copytree(MODELS / "tagger/model", tmp_path / "model"))
+    for again in copy.copy(arrays), copy.deepcopy(arrays), pickle.loads(pickle.dumps(arrays)):
+        assert "reverse=True" in repr(frozen_rnn("gru", again, prefix="low_bw"))
+    shutil.rmtree(tmp_path / "model")
+    with pytest.raises(ValueError, match=r"is gone.*dict\(arrays\)"):
+        frozen_rnn("gru", arrays, prefix="low_bw")
 
 
 def test_a_cell_in_a_program_that_flips_is_asked_about(tmp_path):

@@ -1,6 +1,8 @@
 """Layers from ONNX files give what ONNX Runtime gives, or are refused by name."""
 
+import pickle
 from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -75,6 +77,14 @@ def test_a_node(save, mode, roles, attributes):
     path = save([node(kind, inputs, **attributes)], arrays)
     assert io.load(path).keys() == arrays.keys()
     check(io.frozen_rnn(mode, io.load(path).copy()), reference(path))
+
+
+def test_a_pickle_keeps_the_graph_and_so_does_one_of_release_0_1(save):
+    path = save([node("GRU", direction="reverse")], weights("GRU"))
+    own, released = pickle.dumps(io.load(path)), Path(__file__).with_name("onnx_gru_0.1.pickle")
+    assert b"nopad.io." not in own
+    for data in own, released.read_bytes():
+        check(io.frozen_rnn("gru", pickle.loads(data)), reference(path))
 
 
 @pytest.mark.parametrize(

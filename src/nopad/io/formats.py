@@ -42,9 +42,14 @@ def load(path: str | os.PathLike[str], *, names: Iterable[str] | None = None) ->
     """
     path = Path(path)
     arrays = _read(path, _as_names(names))
-    if type(arrays) is dict and (symbol.find(path) or paddle_model.has_graph(path)):
+    if type(arrays) is dict and has_graph(path):
         return BesideGraph(arrays, path.absolute())
     return arrays
+
+
+def has_graph(path: Path) -> bool:
+    """Whether an MXNet or Paddle graph lies beside these weights."""
+    return bool(symbol.find(path)) or paddle_model.has_graph(path)
 
 
 def _read(path: Path, names: list[str] | None) -> dict[str, Loaded]:

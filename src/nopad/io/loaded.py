@@ -17,12 +17,15 @@ Loaded: TypeAlias = "HostArray | Ragged | RowSparse | csr_array"
 class BesideGraph(dict[str, Loaded]):
     """Arrays that remember their `path`, since a graph lies beside it and gives them meaning."""
 
-    def __init__(self, arrays: Mapping[str, Loaded], path: Path) -> None:
+    __module__ = "nopad.io"
+
+    def __init__(self, arrays: Mapping[str, Loaded], path: Path | str) -> None:
         super().__init__(arrays)
-        self.path = path
+        self.path = Path(path)
 
     def copy(self) -> "BesideGraph":
+        """A shallow copy, with the same graph."""
         return BesideGraph(self, self.path)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return dict, (dict(self),)  # a pickle names no internal class, nor a path of this machine
+        return BesideGraph, (dict(self), str(self.path))

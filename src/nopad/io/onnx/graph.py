@@ -3,6 +3,7 @@
 from collections import ChainMap
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ from nopad.tensors.arrays import HostArray
 from nopad.tensors.errors import FormatError
 
 STANDARD = ("", "ai.onnx")
+_STORED = "opset", "nodes", "constants", "saved", "choices", "shapes"  # a pickle's names
 
 
 class Graph:
@@ -45,6 +47,24 @@ class Graph:
         with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             model = onnx.shape_inference.infer_shapes(model)
         self._add_graph(model.graph, ChainMap(), [])
+
+    def stored(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _STORED}
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Graph":
+        graph = cls.__new__(cls)
+        vars(graph).update({name: stored[name] for name in _STORED})
+        graph.nodes, graph.producers, graph.readers = [], {}, {}
+        for node in stored["nodes"]:
+            graph._append(node)
+        return graph
+
+    def _append(self, node: onnx.NodeProto) -> None:
+        self.nodes.append(node)
+        for name in filter(None, node.input[:1]):
+            self.readers.setdefault(name, []).append(node)
+        self.producers |= {name: node for name in node.output if name}
 
     def _add_graph(
         self, graph: onnx.GraphProto, outer: ChainMap[str, str], passed: list[str]
@@ -93,10 +113,7 @@ class Graph:
             else:
                 flat.attribute.append(attribute)
         flat.output.extend(name and self._define(name, scope) for name in node.output)
-        self.nodes.append(flat)
-        for name in filter(None, inputs[:1]):
-            self.readers.setdefault(name, []).append(flat)
-        self.producers |= {name: flat for name in flat.output if name}
+        self._append(flat)
         if node.op_type == "If":
             for name, *results in zip(flat.output, *branches, strict=True):
                 self.choices[name] = results

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from nopad.extras import require
-from nopad.io.formats import load
+from nopad.io.formats import has_graph, load
 from nopad.io.loaded import BesideGraph
 from nopad.io.onnx.arrays import OnnxArrays
 from nopad.io.recurrent import choice, fluid_layers, gates as gate_orders, leftovers
@@ -124,7 +124,11 @@ def _load_layer(op: str, saved: Saved, answers: _Answers) -> tuple[Layer, Weight
         raise TypeError(
             f"{op}: arrays must be a path or the dict from io.load, not {type(arrays).__name__}."
         )
-    path = saved.path if isinstance(saved, BesideGraph) else path
+    if isinstance(saved, BesideGraph) and not has_graph(path := saved.path):
+        raise ValueError(
+            f"{op}: the graph that lay beside {path} is gone, and with it the layer's gates and "
+            "options. Load the files again, or pass dict(arrays) to go by names alone."
+        )
     arrays = _renamed(op, arrays, answers.rename) if answers.rename else arrays
     if isinstance(arrays, OnnxArrays):
         found = [layer := choice.choose_onnx(op, arrays, answers.prefix)]
