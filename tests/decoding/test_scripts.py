@@ -86,9 +86,21 @@ def test_a_mark_is_not_dropped_for_a_bonus(bigrams):
         assert best(LATIN, "dogs,|run.", **options).text == "dogs, run."
 
 
+@pytest.mark.parametrize("text", ["$dogs", "`dogs`", "dogs\uff5e", "dogs😀", "dogs\u200bdogs"])
+def test_a_symbol_is_punctuation_too(text, bigrams):
+    labels, lm = ["", "|", *dict.fromkeys(text)], bigrams(["dogs"])
+    for options in {"lm": lm}, {"lexicon": ["dogs"]}, {"hotwords": ["dogs"]}:
+        assert best(labels, text, **options).text == text
+
+
 def test_without_punctuation_an_apostrophe_is_a_letter(bigrams):
     steps = [*"did", {"'": 0.6}]
     assert best(["", *"|di'"], steps, lm=bigrams(["did"])).text == "did"
+
+
+def test_a_hotword_alone_drops_no_apostrophe():
+    found = best(["", *"|di'"], "'did'", ["did"])
+    assert (found.text, found.hotword_score) == ("'did'", 8)
 
 
 def test_punctuated_texts_equal_a_list_of_all_paths(tiny_lm, rng):
@@ -113,6 +125,35 @@ def test_a_model_of_words_cuts_text_without_spaces(bigrams, rng):
     for it in every_text(["", *"北京人"], logits, lm=lm, lm_weight=1):
         words = re.findall("|".join([*sorted(known, key=len, reverse=True), "."]), it.text)
         assert it.lm_score == pytest.approx(LN_10 * lm.scores(words).sum()), it.text
+
+
+def test_the_longest_word_gives_way_if_it_would_strand_a_letter(bigrams):
+    labels, known = ["", *"研究生命起源"], ["研究", "研究生", "生命", "起源"]
+    for words in ["研究", "生命", "起源"], ["研究生", "起源"]:
+        text, lm = "".join(words), bigrams(known, words)
+        assert best(labels, text, lexicon=known).text == text
+        found = best(labels, text, lm=lm, lm_weight=1)
+        assert found.lm_score == pytest.approx(LN_10 * lm.scores(words).sum())
+
+
+def test_a_model_of_chinese_characters_deletes_no_latin_subword(bigrams):
+    steps, lm = ["我", "用", "▁I", "PHONE", "打"], bigrams("我用打", "我用打")
+    found = best(["", *steps], steps, lm=lm, lm_weight=1)
+    assert found.text == "我用 IPHONE打"
+    assert found.lm_score == pytest.approx(LN_10 * lm.scores([*"我用打"]).sum())
+
+
+@pytest.mark.parametrize("cat", [["c", "##at"], ["c@@", "at"], ["c", "at</w>"]])
+def test_a_mark_that_is_a_word_to_the_tokenizer_may_touch_its_neighbour(cat):
+    steps = [*cat, ",", "sat"] if cat[1] != "at</w>" else [*cat, ",</w>", "sat</w>"]
+    logits, decoder = Ragged.from_list([heard(["", *steps], steps)]), CTCDecoder(["", *steps])
+    (found,) = decoder.align(logits, ["cat, sat"])
+    assert [word[:3] for word in found.words] == [("cat,", 0, 5), ("sat", 6, 7)]
+    assert decoder(logits, hotwords=["cat,"])[0][0].hotword_score == 8
+
+
+def test_a_subword_may_have_its_space_at_the_end():
+    assert best(["", "the▁", "c", "at▁"], ["the▁", "c", "at▁"]).text == "the cat"
 
 
 def test_a_model_of_characters_acts_and_deletes_nothing(bigrams):

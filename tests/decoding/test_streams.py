@@ -68,6 +68,14 @@ def test_equal_streams_give_equal_bytes(new_stream, rng, monkeypatch):
     assert pickles[0] == pickles[1]
 
 
+def test_a_stream_that_was_loaded_gives_the_same_bytes_again(tiny_lm, rng):
+    words = ["ab", "beam", "label"]  # some are also labels, or names in the pickle
+    decoder = CTCDecoder([*LETTERS, *words], lm=tiny_lm, lexicon=words)
+    stream = decoder.stream(hotwords=words)
+    stream.feed(rng.standard_normal((20, 7)))
+    assert pickle.dumps(pickle.loads(data := pickle.dumps(stream))) == data
+
+
 def test_a_stream_may_be_stored_inside_a_letter():
     labels = ["", "▁", "<0xE4>", "<0xB8>", "<0xAD>"]
     logits, stream = spoken(labels[1:], labels), CTCDecoder(labels).stream(hotwords=["中"])

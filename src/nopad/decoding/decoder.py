@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -91,7 +92,7 @@ class CTCDecoder:
         op = "CTCDecoder"
         listed = read_labels(op, vocabulary)
         self._vocabulary = labels = vocabulary_of(
-            op, listed, blank, has_lexicon=lexicon is not None
+            op, listed, blank, has_model=lm is not None, has_lexicon=lexicon is not None
         )
         beam, self._n_best = as_widths(op, beam, n_best)
         self._hotword_weight = as_number(op, "hotword_weight", hotword_weight)
@@ -126,16 +127,16 @@ class CTCDecoder:
         self._search = Search(labels.blank, pruning, scorer)
         self._latest: tuple[dict[str, float], Search] = {}, self._search
         self._arguments = {
-            "vocabulary": listed,
+            "vocabulary": _interned(listed),
             "blank": labels.blank,
             "lm": lm,
-            "lm_unit": unit if lm else None,
+            "lm_unit": sys.intern(unit) if lm else None,
             "beam": beam,
             "n_best": self._n_best,
             "lm_weight": lm_weight,
             "word_bonus": word_bonus,
             "unknown_penalty": unknown_penalty,
-            "lexicon": self._allowed and sorted(self._allowed),
+            "lexicon": self._allowed and _interned(sorted(self._allowed)),
             "hotword_weight": hotword_weight,
             "label_floor": label_floor,
             "beam_margin": beam_margin,
@@ -207,7 +208,9 @@ class CTCDecoder:
         check_pickle_version("CTCDecoder", version, _PICKLE_VERSION)
         if version == 1 and (lm := arguments["lm"]):  # it never asked, and took models as of words
             labels = arguments["vocabulary"]
-            vocabulary = vocabulary_of("CTCDecoder", labels, arguments["blank"], has_lexicon=False)
+            vocabulary = vocabulary_of(
+                "CTCDecoder", labels, arguments["blank"], has_model=True, has_lexicon=False
+            )
             arguments = arguments | {"lm_unit": tell_unit(lm, labels, vocabulary) or "word"}
         CTCDecoder.__init__(self, **arguments)
 
@@ -272,7 +275,8 @@ class DecoderStream:
         return text, words_in(vocabulary, taken)
 
     def __getstate__(self) -> tuple[int, dict[str, Any]]:
-        hotwords, search = dict(sorted(self._hotwords.items())), self._stream.stored()
+        hotwords = {it: self._hotwords[it] for it in _interned(sorted(self._hotwords))}
+        search = self._stream.stored()
         return _STREAM_VERSION, {"decoder": self._decoder, "hotwords": hotwords, "search": search}
 
     def __setstate__(self, state: Any) -> None:
@@ -291,3 +295,8 @@ class DecoderStream:
         fork._decoder, fork._hotwords = self._decoder, self._hotwords
         fork._stream = Stream.from_stored(self._stream.search, self._stream.stored())
         return fork
+
+
+def _interned(texts: list[str]) -> list[str]:
+    """A pickle's bytes depend on which equal strings are one object, so all are made so."""
+    return [sys.intern(str(text)) for text in texts]

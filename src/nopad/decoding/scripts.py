@@ -27,12 +27,16 @@ UNSPACED = re.compile(
 )
 APOSTROPHES = "'\u2019"
 _AN_APOSTROPHE = re.compile(f"[{APOSTROPHES}]")
+_ZERO_WIDTH_SPACE = "\u200b"  # it parts words in Khmer and Burmese
 _BYTES = slice(0xDC80, 0xDD00)  # as the error handler "surrogateescape" writes them
 _IDEOGRAPHS, _ALL_LETTERS = slice(0x20000, 0x40000), 0x110000
 
 
 def is_mark(letter: str) -> bool:
-    return letter.isspace() or unicodedata.category(letter).startswith("P")
+    """A space, punctuation, or a symbol such as a currency sign or an emoji."""
+    kind = unicodedata.category(letter)[0]
+    is_symbol = kind == "S" and not UNSPACED.match(letter)
+    return letter.isspace() or letter == _ZERO_WIDTH_SPACE or kind == "P" or is_symbol
 
 
 def plain_script(letters: Collection[str]) -> HostArray:

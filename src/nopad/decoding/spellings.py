@@ -9,6 +9,7 @@ import numpy as np
 from nopad.cpu.compiler.jit import inline, subroutine
 from nopad.cpu.runtime.call import Call, allocate, entry
 from nopad.cpu.runtime.scheduler import poll
+from nopad.decoding.scripts import is_mark
 from nopad.decoding.subwords import to_bytes
 from nopad.decoding.vocabulary import Vocabulary
 from nopad.tensors.arrays import HostArray
@@ -62,14 +63,17 @@ def _gaps_in(
     """What is before each byte, and after the last."""
     gaps, before_is_loose = [_NO_SPACE] * (offsets[-1] + 1), True
     for word, start in zip(words, offsets, strict=False):
-        at = start
+        at, before_is_mark = start, False
         for letter in "*" if word == wildcard else word:
             is_loose = word == wildcard or vocabulary.stands_alone(letter)
             if is_loose or before_is_loose:
                 gaps[at] = _MAY_BE_A_SPACE
             elif at == start:
                 gaps[at] = _A_SPACE if " " in vocabulary.letters else _MAY_BE_A_SPACE
-            at, before_is_loose = at + len(to_bytes(letter)), is_loose
+            elif before_is_mark or is_mark(letter):  # some tokenizers make a word of each mark
+                gaps[at] = _MAY_BE_A_SPACE
+            at += len(to_bytes(letter))
+            before_is_loose, before_is_mark = is_loose, is_mark(letter)
     gaps[-1] = _MAY_BE_A_SPACE
     return gaps
 

@@ -40,7 +40,7 @@ def pieces_of(labels: list[str]) -> list[str]:
 
 
 def _convention_of(labels: list[str]) -> Callable[[str], str]:
-    if any(label.startswith("▁") for label in labels):
+    if any("▁" in label for label in labels):
         return lambda label: label.replace("▁", " ")
     if _is_byte_level(labels):
         return _from_byte_level

@@ -69,18 +69,27 @@ def only_case_of(lm: NgramModel) -> Callable[[str], str] | None:
 
 
 def ids_of_characters(lm: NgramModel, vocabulary: Vocabulary) -> HostArray:
-    """By code point. Marks that the model lacks are passed over."""
+    """By code point. Marks that the model lacks are passed over.
+
+    So are the letters of spaced scripts, if it has none. A Latin subword amid Chinese would
+    otherwise pay for an unknown character several times in one frame, and be deleted.
+    """
     script = vocabulary.script
     ids = np.where(script == MARK, NONE, lm._unknown_id).astype(np.int32)
     ids[[*map(ord, APOSTROPHES)]] = NONE
-    for word in words_of(lm):
-        if len(word) == 1 and ord(word) < len(ids):
-            ids[ord(word)] = lm._id_of(word)
+    known_letters = [word for word in words_of(lm) if len(word) == 1 and ord(word) < len(ids)]
+    if not any(map(_is_spaced, known_letters)):
+        ids[[*map(ord, filter(_is_spaced, vocabulary.letters))]] = NONE
+    ids[[*map(ord, known_letters)]] = [*map(lm._id_of, known_letters)]
     in_other_case = (script >> KIND_BITS).nonzero()
     ids[in_other_case] = ids[script[in_other_case] >> KIND_BITS]
     known = (lm._id_of(it) for it in _SPACES if lm._id_of(it) != lm._unknown_id)
     ids[SPACE] = next(known, NONE)
     return ids
+
+
+def _is_spaced(letter: str) -> bool:
+    return letter.isalpha() and not UNSPACED.match(letter)
 
 
 def ids_of_subwords(lm: NgramModel, labels: list[str], vocabulary: Vocabulary) -> HostArray:

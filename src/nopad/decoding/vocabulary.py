@@ -100,7 +100,9 @@ class Vocabulary:
         return reason
 
 
-def vocabulary_of(op: str, labels: list[str], blank: int, *, has_lexicon: bool) -> Vocabulary:
+def vocabulary_of(
+    op: str, labels: list[str], blank: int, *, has_model: bool, has_lexicon: bool
+) -> Vocabulary:
     blank = as_int(op, "blank", blank)
     if not 0 <= blank < len(labels):
         raise IndexError(
@@ -121,7 +123,7 @@ def vocabulary_of(op: str, labels: list[str], blank: int, *, has_lexicon: bool) 
     all_alone = not re.search(r"\s", letters) and (
         not has_lexicon or bool(UNSPACED.search(letters))
     )
-    # Without punctuation an apostrophe is a letter. Stray ones would otherwise cost nothing.
+    # Without punctuation an apostrophe is a letter, so that a model or lexicon mends stray ones.
     marks = {*filter(is_mark, "".join(it for it in pieces if not TAG.fullmatch(it.strip())))}
-    has_quotes = not marks <= {" ", "-", *APOSTROPHES}
+    has_quotes = not (marks <= {" ", "-", *APOSTROPHES} and (has_model or has_lexicon))
     return Vocabulary(pieces, blank, script_of(letters, all_alone=all_alone, has_quotes=has_quotes))

@@ -113,7 +113,9 @@ class NgramModel:
 
     def __getstate__(self) -> tuple[Any, ...]:
         ngrams = self._ngrams
-        return _PICKLE_VERSION, ngrams.data, ngrams.levels, ngrams.is_trie, self._words
+        # An unpickled array has a dtype object of its own, which would change the next pickle.
+        data, levels = (array.view(array.dtype.type) for array in (ngrams.data, ngrams.levels))
+        return _PICKLE_VERSION, data, levels, ngrams.is_trie, self._words
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         check_pickle_version("NgramModel", state[0], _PICKLE_VERSION)

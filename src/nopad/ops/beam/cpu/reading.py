@@ -224,7 +224,14 @@ def _cut_words(scorer: Scorer, readings: Readings, row: int, symbol: int) -> int
                 return node
             is_cut = not (joins(script, text[at]) and joins(script, text[at + 1]))
             if is_cut and lexicon.kinds[node] == IS_A_WORD:
-                word, end = node, at + 1
+                # A shorter word wins if this one would break the next, and strand a letter.
+                is_stranded = kind_of(script, text[at + 1]) == ALONE and not _begins_a_word(
+                    scorer, text, at + 1, at + 1
+                )
+                if not (
+                    is_stranded and word != OUTSIDE and _begins_a_word(scorer, text, end, last)
+                ):
+                    word, end = node, at + 1
         if word == OUTSIDE and joins(script, text[first]):
             while end <= last and joins(script, text[end]):
                 end += 1
@@ -239,6 +246,14 @@ def _cut_words(scorer: Scorer, readings: Readings, row: int, symbol: int) -> int
             _add_word(scorer, readings, row, word)
         first = end
     return ROOT
+
+
+@inline
+def _begins_a_word(scorer: Scorer, text: HostArray, first: int, last: int) -> bool:
+    node = int(ROOT)
+    for at in range(first, last + 1):
+        node = child_of(scorer.lexicon.trie, node, text[at])
+    return scorer.lexicon.kinds[node] != UNLISTED
 
 
 @inline
