@@ -228,6 +228,15 @@ def test_an_initial_state_of_the_graph_is_not_dropped(save, how):
     io.frozen_rnn("lstm", path, ignore_state=True)
 
 
+def test_a_state_that_is_made_of_the_steps_is_not_dropped(save):
+    nodes = [
+        helper.make_node("ReduceMean", ["X"], ["h"], axes=[0]),
+        node(inputs=[*"XWRB", "", "h"]),
+    ]
+    with pytest.raises(ValueError, match=r"made with \['X'\].*ignore_state=True"):
+        io.frozen_rnn("lstm", save(nodes, weights()))
+
+
 FLIPS = {
     "Slice": ["last", "far", "axis", "last"],
     "ReverseSequence": ["lengths"],

@@ -14,8 +14,9 @@ _KEEP_AXES = {"Cast", "CastLike", "Dropout", "Identity"}
 _FAR = 2**31 - 1  # a Slice that ends before minus this takes all steps
 
 
-def state_origins(state: str, values: Values) -> set[str]:
-    """What makes a state other than zeros, an input of the model or another layer's result."""
+def state_origins(state: str, steps: str, values: Values) -> set[str]:
+    """What makes a state other than zeros, an input of its own or another layer's result."""
+    of_steps = {*values.lineage(steps, through=MOVES)}
     pending, seen, origins = [state], {""}, set()
     while pending:
         if (name := pending.pop()) in seen:
@@ -25,7 +26,9 @@ def state_origins(state: str, values: Values) -> set[str]:
         kind = "" if node is None else node.op_type
         if kind == "Mul" and any(_is_zero(it, values) for it in sources):
             continue
-        if kind in _KEEP_ZEROS or (node is None and not values.is_stored(name)):
+        if name in of_steps and kind not in _RECURRENT:  # such as their mean
+            origins.add(name)
+        elif kind in _KEEP_ZEROS or (node is None and not values.is_stored(name)):
             pending += sources[:1] if kind.startswith("Reduce") else sources[kind == "Where" :]
         elif kind not in _RECURRENT and not _is_zero(name, values):
             origins.add(name)

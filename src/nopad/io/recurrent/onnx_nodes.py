@@ -79,7 +79,7 @@ def _fill(node: Node, kind: str, values: Values) -> None:
     if "P" in saved:  # from i, o, f
         node.weights["weight_peephole"] = saved["P"].reshape(len(saved["P"]), 3, -1)[:, [0, 2, 1]]
     for role in ("initial_h", "initial_c"):
-        node.state |= onnx_flow.state_origins(node.inputs[role], values)
+        node.state |= onnx_flow.state_origins(node.inputs[role], node.inputs["X"], values)
     if flips := onnx_flow.flips_before(node.inputs["X"], values):
         # As tf2onnx writes the backward half of a Keras layer.
         is_plain = len(flips) == len(saved["R"]) == 1 and not node.batch_first
