@@ -98,6 +98,13 @@ def test_without_punctuation_an_apostrophe_is_a_letter(bigrams):
     assert best(["", *"|di'"], steps, lm=bigrams(["did"])).text == "did"
 
 
+def test_a_mark_in_one_hotword_stops_no_other():
+    hotwords = {"hi, ann": 4, "hi bob": 2, "hi!": 1}
+    for text, score in {"hi, bob": 2, "hi, ann": 4, "hi,, ann": 4, "hi!!": 1}.items():
+        found = best(LATIN, text.replace(" ", "|"), hotwords)
+        assert (found.text, found.hotword_score) == (text, score)
+
+
 def test_a_hotword_alone_drops_no_apostrophe():
     found = best(["", *"|di'"], "'did'", ["did"])
     assert (found.text, found.hotword_score) == ("'did'", 8)

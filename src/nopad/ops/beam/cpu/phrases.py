@@ -50,6 +50,14 @@ def unfinished(hotwords: Hotwords, node: int) -> int:
     return node
 
 
+@inline
+def _has_a_mark_next(trie: Trie, node: int, script: HostArray) -> bool:
+    marks = 0
+    for child in range(trie.children[node], trie.children[node + 1]):
+        marks += kind_of(script, trie.letters[child]) == MARK
+    return marks > 0
+
+
 @serial
 def link(hotwords: Hotwords, script: HostArray) -> None:
     """Fill in the fallbacks, which are OUTSIDE, and give each node what its suffixes earn."""
@@ -60,5 +68,7 @@ def link(hotwords: Hotwords, script: HostArray) -> None:
             fallback = follow(hotwords, fallbacks[parent], symbol)
             gains[node] += gains[fallback]
             if fallback == OUTSIDE and kind_of(script, symbol) == MARK:
-                fallback = max(fallbacks[parent], ROOT)
+                # Other phrases go on past the mark, unless more marks could then earn again.
+                may_earn = gains[node] != 0 or _has_a_mark_next(trie, node, script)
+                fallback = max(fallbacks[parent], ROOT) if may_earn else parent
             fallbacks[node], advances[node] = fallback, max(advances[node], advances[fallback])
