@@ -23,6 +23,10 @@ def assigned(key, value):
     return assign
 
 
+def rows(x):
+    return x.values if isinstance(x, Ragged) else x
+
+
 def group_norm(x):
     weight = torch.linspace(1, 2, 4, dtype=x.dtype)
     return F.group_norm(x, 2, weight, -weight)
@@ -57,8 +61,11 @@ TORCH = {
     "assign-rows": assigned(lambda x: x[..., 0] > 0, lambda x: 7.0),
     "assign-elements": assigned(lambda x: x > 0, lambda x: -1.0),
     "assign-selection": assigned(lambda x: x[..., 0] > 0, lambda x: 2 * x[x[..., 0] > 0]),
+    "assign-each": assigned(lambda x: x[..., 0] > 0, lambda x: -rows(x[x[..., 0] > 0])),
     "assign-step": assigned(lambda x: (slice(None), -1), lambda x: x.mean(1)),
-    "assign-slice": assigned(lambda x: np.s_[:, 1:, :2], lambda x: x.sum(1, True)[..., 2:]),
+    "assign-slice": assigned(
+        lambda x: (slice(None), slice(1, None), slice(2)), lambda x: x.sum(1, True)[..., 2:]
+    ),
     "group_norm": channels_last(group_norm),
     "max_pool": channels_last(nn.MaxPool1d(3, 2, 1)),
     "max_pool-ceil": channels_last(nn.MaxPool1d(2, 3, 1, ceil_mode=True)),
@@ -133,7 +140,7 @@ def test_one_graph_serves_all_batches(name):
     torch.compiler.reset()
     compiled = torch.compile(TORCH[name], fullgraph=True, dynamic=True, backend="eager")
     with torch._dynamo.config.patch(error_on_recompile=True):
-        for lengths in ([3, 9, 5], [2, 7, 6, 3, 5]):
+        for lengths in ([3, 9, 5, 2, 8, 2, 6, 4], [2, 7, 6, 3, 5]):
             assert_like_each_sequence(compiled, batch(lengths), TORCH[name])
 
 

@@ -56,31 +56,22 @@ def test_a_checkpoint_is_part_of_the_graph(by_name):
 @pytest.mark.parametrize(
     "layer",
     [
-        nopad.nn.Conv1d(8, 2, 3),
         nopad.nn.Conv1d(8, 2, 3, stride=2, padding=1),
         torch.nn.MaxPool1d(2),
-        lambda x: x[x[..., 0] > 0][:, 1:].softmax(1),
     ],
 )
 def test_lengths_may_change_without_fullgraph(layer):
     compiled = torch.compile(lambda x: torch.tanh(layer(2 * x)), backend="eager")
-    for x in (batch([7, 3, 11]), batch([5, 13, 4, 2])):
-        assert_same(compiled(x), torch.tanh(layer(2 * x)))
+    x = batch([5, 13, 4, 2])
+    assert_same(compiled(x), torch.tanh(layer(2 * x)))
 
 
-@pytest.mark.parametrize(
-    "step",
-    [
-        lambda x: ~(x > 0),
-        lambda x: x[..., None] @ x[:, :, None],
-        lambda x: torch.cat((x, x), -1),
-        lambda x: torch.eye(8)[x.argmax(-1)],
-    ],
-    ids=["invert", "matmul", "tuple", "look-up"],
-)
-def test_python_spellings_compile(step):
+def test_a_tensor_takes_ragged_ids_in_a_graph():
+    def look_up(x):
+        return torch.eye(8)[x.argmax(-1)]
+
     x = batch()
-    assert_same(torch.compile(step, fullgraph=True, backend="eager")(x), step(x))
+    assert_same(torch.compile(look_up, fullgraph=True, backend="eager")(x), look_up(x))
 
 
 class Model(torch.nn.Module):

@@ -213,8 +213,8 @@ REFUSED = [
     (lambda x: MATRIX[x[..., 0] > 0], "only as integers"),
     (lambda x: MATRIX[:, x.argmax(-1)], "only as integers"),
     (lambda x: operator.setitem(MATRIX.clone(), 0, x), "only as integers"),
-    (lambda x: operator.setitem(x, x > 0, ROW), "takes one value"),
-    (lambda x: operator.setitem(x, x[..., 0] < 9, MATRIX), "does not line up"),
+    (lambda x: operator.setitem(x, x > 0, -x), "picks elements"),
+    (lambda x: operator.setitem(x, x[..., 0] < 9, MATRIX[None]), "does not line up"),
     (lambda x: F.linear(x, x), "only the first"),
 ]
 

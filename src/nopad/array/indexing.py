@@ -5,23 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from nopad.array.items import picked
 from nopad.array.operands import beside_tensors, is_dense, is_number, rows_of, values_of
 from nopad.array.rows import count_to, places, running_sum
 from nopad.array.rules import Function
-from nopad.tensors import offsets as plans
 from nopad.tensors.alignment import aligned
-from nopad.tensors.arrays import HostArray, astype, check_room, dtype_name, like, to_host
-from nopad.tensors.checks import as_array, as_int, as_integers, first_outside
+from nopad.tensors.arrays import astype, dtype_name, like
+from nopad.tensors.checks import as_array, as_int, as_integers
 from nopad.tensors.ragged import (
     Ragged,
     count_levels,
-    host_lod,
-    item_at,
-    narrowed,
     trusted,
     with_rows,
 )
-from nopad.torch_bridge.forms import provided, uncompiled
+from nopad.torch_bridge.forms import provided
 
 _OP = "Ragged"
 _TOO_SHORT = f"{_OP}: a sequence is too short for the index. A slice takes the steps that exist."
@@ -31,9 +28,9 @@ def get(x: Ragged, key: Any) -> Any:
     if isinstance(key, Ragged):
         return _rows_where(x, key)
     if key is not Ellipsis and not isinstance(key, tuple):
-        return _items(x, key)
+        return picked(x, key)
     (batch, *levels), features = _by_axis(x, (key,) if key is Ellipsis else key)
-    chosen = x if _is_whole(batch) else _items(x, batch)
+    chosen = x if _is_whole(batch) else picked(x, batch)
     values, lod = _within(chosen, levels, features)
     if all(_is_whole(part) for part in levels):
         return with_rows(chosen, values)
@@ -45,17 +42,17 @@ def assign(x: Ragged, key: Any, value: Any) -> None:
     if beside_tensors(x, [value]) is not x:
         raise TypeError(f"{_OP}: NumPy values cannot take a tensor. Convert them with r.to('cpu').")
     values, features = x.values, []
-    if isinstance(key, Ragged) and (key.values.ndim > 1 or is_number(value)):
-        mask = like(_as_mask(x, key), values)
-        if isinstance(value, Ragged) or np.ndim(value) > values.ndim - mask.ndim:
-            raise ValueError(
-                f"{_OP}: a mask of shape {key.shape} takes one value for all that it picks. "
-                "Choose between two arrays with where(mask, value, r)."
-            )
-        values[mask] = (
-            value if is_number(value) else like(as_array(_OP, "the value", value), values)
+    if isinstance(key, Ragged) and not isinstance(value, Ragged):
+        # As in the padded batch, an array holds one item for all that a mask picks, or for each.
+        value = _as_source(value, values)
+        if is_number(value) or value.ndim <= values.ndim - key.values.ndim + 1:
+            values[like(_as_mask(x, key), values)] = value
+            return
+    if isinstance(key, Ragged) and key.values.ndim > 1:
+        raise ValueError(
+            f"{_OP}: a mask of shape {key.shape} picks elements, which are not cut into rows. "
+            "Choose between two arrays with torch.where(mask, value, r), or NumPy's."
         )
-        return
     if key is Ellipsis or isinstance(key, tuple):
         outer, features = _by_axis(x, (key,) if key is Ellipsis else key)
         key = tuple(outer)
@@ -69,9 +66,13 @@ def assign(x: Ragged, key: Any, value: Any) -> None:
         value = rows_of(_OP, with_rows(chosen, view[rows]), value)
     elif isinstance(value, Ragged):
         raise TypeError(f"{_OP}: the index picks a dense array, which cannot take a Ragged.")
-    if not is_number(value):
-        value = astype(like(as_array(_OP, "the value", value), values), dtype_name(values))
-    view[rows] = value
+    view[rows] = _as_source(value, values)
+
+
+def _as_source(value: Any, values: Any) -> Any:
+    if is_number(value):
+        return value
+    return astype(like(as_array(_OP, "the value", value), values), dtype_name(values))
 
 
 def look_up(op: str, _: Function, table: Any, key: Any, /, *value: Any) -> Any:
@@ -90,38 +91,6 @@ def look_up(op: str, _: Function, table: Any, key: Any, /, *value: Any) -> Any:
     rows = value[0] if is_number(value[0]) else rows_of(op, with_rows(ids, table[key]), value[0])
     table[key] = rows
     return None
-
-
-@uncompiled
-def _items(x: Ragged, key: Any) -> Any:
-    """Index the outermost level by an integer, a slice, a mask or a vector of integers."""
-    count = len(x)
-    if isinstance(key, slice):
-        items = range(count)[key]
-        if items.step == 1:
-            return narrowed(x, items.start, items.start + len(items))
-        key = np.array(items, np.int64)
-    chosen = _as_items(key, count)
-    if chosen.ndim == 0:
-        return item_at(x, int(chosen))
-    lod, rows = plans.select(host_lod(x), chosen)
-    check_room((len(rows), *x.values.shape[1:]), x.values)
-    return trusted(x.values[rows], lod)
-
-
-def _as_items(key: Any, count: int) -> HostArray:
-    """Turn an integer, a mask or a vector of integers into indices in `[0, count)`."""
-    key = to_host(as_array(_OP, "the index", key))
-    if key.ndim > 1:
-        raise IndexError(f"{_OP}: the index must be a vector at most, but has shape {key.shape}.")
-    if key.dtype == bool:
-        if key.shape != (count,):
-            raise IndexError(f"{_OP}: the mask has shape {key.shape}, but there are {count} items.")
-        return np.flatnonzero(key)
-    key = as_integers(_OP, "the index", key)
-    if (bad := first_outside(key, -count, count)) is not None:
-        raise IndexError(f"{_OP}: index {key.flat[bad]} is out of range for {count} items.")
-    return np.where(key < 0, key + count, key)
 
 
 def _as_mask(x: Ragged, mask: Ragged) -> Any:

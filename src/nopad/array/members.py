@@ -1,15 +1,16 @@
 """The methods and properties that make a `Ragged` an array."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Generic, SupportsIndex, cast, overload
 
-from nopad.array import indexing, moves, rows
+from nopad.array import indexing, items, moves, rows
 from nopad.array.rules import Function
 from nopad.array.table import RULES, apply
 from nopad.tensors.arrays import Array, ArrayT, HostArray, dtype_name, is_torch, like
 from nopad.tensors.ragged import Ragged, with_rows
+from nopad.torch_bridge.forms import is_asked_for_batch_size
 
 if TYPE_CHECKING:
     from nopad.array.signatures import Dense, Gathers, Keeps, Parts, Picks, Reduces
@@ -87,6 +88,10 @@ class ArrayMembers(_Methods, Generic[ArrayT]):
         """The same batch with NumPy values, as `torch.Tensor.numpy` gives them."""
         return self.with_values(self.values.numpy(force=force)) if is_torch(self.values) else self
 
+    def to_list(self: Any) -> list[ArrayT | Any]:
+        """The outermost items, as views: arrays, or `Ragged` with one level fewer."""
+        return items.listed(self)
+
     def tolist(self: Any) -> list[Any]:
         """Nested lists of Python numbers."""
         return [item.tolist() for item in self.to_list()]
@@ -100,6 +105,12 @@ class ArrayMembers(_Methods, Generic[ArrayT]):
             [[[1, 2], [3]], [[4]]]
         """
         return moves.group_by(self, ids)
+
+    def __iter__(self: Any) -> Iterator[ArrayT | Any]:
+        return iter([self.lod[0][1:]]) if is_asked_for_batch_size() else items.one_by_one(self)
+
+    def __reversed__(self: Any) -> Iterator[ArrayT | Any]:
+        return reversed(items.listed(self))
 
     @overload
     def __getitem__(

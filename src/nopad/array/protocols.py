@@ -151,7 +151,12 @@ def _be_no_sequence(kind: type) -> None:
         slots[list(slots).index(marker)] = None
 
 
+def _on_subclass(kind: Any, **options: Any) -> None:
+    super(Ragged, kind).__init_subclass__(**options)
+    _be_no_sequence(kind)
+
+
 for _name, _member in members_of(ArrayProtocols).items():
     setattr(Ragged, _name, _member)
-Ragged.__init_subclass__ = classmethod(_be_no_sequence)  # type: ignore[assignment, method-assign]
+Ragged.__init_subclass__ = classmethod(_on_subclass)  # type: ignore[assignment, method-assign]
 _be_no_sequence(Ragged)

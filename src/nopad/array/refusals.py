@@ -10,7 +10,7 @@ _INSTEAD = {
     "nopad.nn.LSTM, GRU or RNN": "lstm gru rnn_tanh rnn_relu",
     "nopad.nn.EmbeddingBag": "embedding_bag",
     "nopad.ctc_loss": "ctc_loss",
-    "nopad.take(table, r)": "take index_select",
+    "nopad.take(table, r) to look rows up, or r[indices] to pick items": "take index_select",
     "r.mean(-2)": "adaptive_avg_pool1d",
     "r.amax(-2)": "adaptive_max_pool1d",
     "torch.nn.GroupNorm(channels, channels)": "instance_norm",

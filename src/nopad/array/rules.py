@@ -49,30 +49,35 @@ def where(op: str, function: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 def rowwise(op: str, function: Function, x: Any, /, *args: Any, **kwargs: Any) -> Ragged:
     """The first argument has the rows."""
-    if not isinstance(x, Ragged):
-        raise refusals.only_first(op)
-    if isinstance(x._values, np.ndarray):
-        x = beside_tensors(x, [*args, *kwargs.values()])
+    if type(x) is not Ragged or type(x._values) is np.ndarray:
+        x = _with_features(op, x, 0, [*args, *kwargs.values()])
     return with_rows(x, function(x._values, *args, **kwargs))
 
 
 def linear(op: str, function: Function, x: Any, /, weight: Any, bias: Any = None) -> Ragged:
-    _check_features(op, x, 1)
+    if type(x) is not Ragged or type(x._values) is np.ndarray or x._values.ndim < 2:
+        x = _with_features(op, x, 1, [weight])
     if bias is not None and bias.ndim > 1:
-        return rowwise(op, function, x, weight) + bias
-    return rowwise(op, function, x, weight, bias)
+        return with_rows(x, function(x._values, weight)) + bias
+    return with_rows(x, function(x._values, weight, bias))
 
 
 def layer_norm(
     op: str, function: Function, x: Any, /, normalized_shape: Any, *args: Any, **kwargs: Any
 ) -> Ragged:
-    _check_features(op, x, len(normalized_shape))
-    return rowwise(op, function, x, normalized_shape, *args, **kwargs)
+    count = len(normalized_shape)
+    if type(x) is not Ragged or type(x._values) is np.ndarray or x._values.ndim <= count:
+        x = _with_features(op, x, count, [*args, *kwargs.values()])
+    return with_rows(x, function(x._values, normalized_shape, *args, **kwargs))
 
 
-def _check_features(op: str, x: Any, count: int) -> None:
-    if isinstance(x, Ragged) and x._values.ndim <= count:
+def _with_features(op: str, x: Any, count: int, others: Sequence[Any]) -> Ragged:
+    """Refuse a first argument whose rows lack `count` axes, or bring it to the kind of the rest."""
+    if not isinstance(x, Ragged):
+        raise refusals.only_first(op)
+    if x.values.ndim <= count:
         raise refusal(op, x, f"it would reach a ragged axis of shape {x.shape}")
+    return beside_tensors(x, others)
 
 
 def matmul(op: str, function: Function, /, *args: Any, **kwargs: Any) -> Ragged:
@@ -110,15 +115,15 @@ def reshape(op: str, _: Function, x: Any, /, *args: Any, **kwargs: Any) -> Ragge
     return with_rows(x, x.values.reshape(x.values.shape[0], *row))
 
 
-def about_values(_: str, function: Function, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+def about_values(op: str, function: Function, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The result has no rows: it tells of the values, or is a new array of their kind."""
-    return function(values_of(x), *args, **kwargs)
+    return function(_with_features(op, x, 0, ()).values, *args, **kwargs)
 
 
-def type_as(op: str, function: Function, x: Any, /, other: Any) -> Any:
+def type_as(op: str, function: Function, x: Any, /, other: Any, **kwargs: Any) -> Any:
     if isinstance(x, Ragged):
-        return rowwise(op, function, x, values_of(other))
-    return function(x, other.values)
+        return rowwise(op, function, x, values_of(other), **kwargs)
+    return function(x, other.values, **kwargs)
 
 
 def loss(op: str, function: Function, /, *args: Any, **kwargs: Any) -> Any:

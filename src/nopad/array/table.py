@@ -36,7 +36,7 @@ _ALLOWED: list[tuple[Function, str]] = [
     (rules.matmul, "matmul"),
     (rules.layer_norm, "layer_norm rms_norm"),
     (rules.reshape, "reshape view"),
-    (rules.type_as, "type_as"),
+    (rules.type_as, "type_as to"),
     (
         rules.about_values,
         """numel size element_size is_floating_point new_zeros new_ones new_full new_empty

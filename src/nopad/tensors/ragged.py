@@ -1,9 +1,8 @@
 """`Ragged`: a dense array of rows, and the offsets that cut it into sequences."""
 
-import functools
 import gc
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
@@ -17,25 +16,30 @@ from nopad.tensors.arrays import (
     HostArray,
     dtype_name,
     is_torch,
-    namespace,
     to_host,
     to_torch,
 )
-from nopad.tensors.checks import as_array, as_integers, check_shape
+from nopad.tensors.checks import as_array, as_integers
 from nopad.tensors.convert import arrow, lists, nested as nested_tensors, packed as packing
 from nopad.tensors.convert.padded import pad, pad_in_graph, unmask, unpad
-from nopad.tensors.offsets import check_lod
+from nopad.tensors.levels import (
+    AT_FIRST_TENSOR,
+    abridge,
+    always_keep,
+    beside,
+    cut_at,
+    cut_into,
+    holds_levels,
+    meet_torch,
+)
 from nopad.tensors.shape import Shape
 from nopad.torch_bridge import BEFORE_COMPILING
 from nopad.torch_bridge.forms import (
     followed,
-    is_asked_for_batch_size,
     refuse_jit_trace,
     uncompiled,
-    unless_compiled,
     unless_exported,
     unless_in_dynamo,
-    unless_traced,
 )
 
 if TYPE_CHECKING:
@@ -46,8 +50,6 @@ else:
     ArrayProtocols = Generic  # `nopad.array` is built on the operators, and adds its members
 
 _OtherT = TypeVar("_OtherT", bound=Array)
-_FIRST_RUN = 64
-_keeps_levels = False
 
 
 # DDP, FSDP and Lightning look for tensors in a dataclass, and in no other class of a user's.
@@ -57,7 +59,7 @@ class Ragged(ArrayProtocols[ArrayT]):
 
     It is also an array of shape `(sequences, None, ...)`: arithmetic, and the functions of NumPy
     and torch that treat all rows alike, give a `Ragged`. What would mix sequences raises.
-    Their methods, such as `sum` and `softmax`, follow the rules in docs/sequences.md.
+    `nopad.array` adds these members, which follow the rules in docs/sequences.md.
 
     Args:
         values: `(rows, ...)`, a NumPy array or a torch tensor. It is never copied.
@@ -95,11 +97,11 @@ class Ragged(ArrayProtocols[ArrayT]):
             return
         if not offsets:
             raise TypeError("Ragged: offsets are missing. Pass them, or use Ragged.from_lengths.")
-        if _holds_levels(offsets[0]):
+        if holds_levels(offsets[0]):
             raise TypeError("Ragged: each level is an argument of its own: Ragged(values, *lod).")
         values = _as_rows("Ragged", values)
         lod = [as_integers("Ragged", "offsets", followed(level, values)) for level in offsets]
-        self._values, (self._lod, self._shape) = values, _cut_at(values, lod)
+        self._values, (self._lod, self._shape) = values, cut_at(values, lod)
 
     @overload
     @staticmethod
@@ -112,7 +114,7 @@ class Ragged(ArrayProtocols[ArrayT]):
         """Cut `values` into consecutive sequences of the given lengths."""
         ragged = object.__new__(Ragged)
         ragged._values = values = _as_rows("Ragged.from_lengths", values)
-        ragged._lod, ragged._shape = _cut_into(values, lengths)
+        ragged._lod, ragged._shape = cut_into(values, lengths)
         return ragged
 
     @staticmethod
@@ -239,7 +241,7 @@ class Ragged(ArrayProtocols[ArrayT]):
             )
         ragged = with_rows(self, values)
         if isinstance(values, np.ndarray) != isinstance(self._values, np.ndarray):
-            ragged._lod = _beside(values, self.lod)
+            ragged._lod = beside(values, self.lod)
         return ragged
 
     def with_lod(self, *offsets: ArrayLike) -> "Ragged[ArrayT]":
@@ -253,12 +255,6 @@ class Ragged(ArrayProtocols[ArrayT]):
         `pad_value` is one number, or anything that broadcasts to a row.
         """
         return _padded(self, pad_value, length)
-
-    def to_list(self) -> list[Any]:
-        """The outermost items, as views: arrays, or `Ragged` with one level fewer."""
-        if count_levels(self) == 1 and is_torch(self._values) and len(self):
-            return list(self._values.split(self.lengths.tolist()))  # one backward node, not many
-        return [item_at(self, at) for at in range(len(self))]
 
     def to_arrow(self) -> Any:
         """View as a `pyarrow.LargeListArray`, with a fixed-size list for each axis of a row."""
@@ -288,12 +284,6 @@ class Ragged(ArrayProtocols[ArrayT]):
             refuse_jit_trace("len(r)", "batch size", "Use r.shape[0].")
         return count_sequences(self, 0)
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter([self.lod[0][1:]]) if is_asked_for_batch_size() else _each_item(self)
-
-    def __reversed__(self) -> Iterator[Any]:
-        return reversed(self.to_list())
-
     def __bool__(self) -> bool:
         if dtype_name(self._values) == "bool":
             raise ValueError(
@@ -310,14 +300,14 @@ class Ragged(ArrayProtocols[ArrayT]):
         if not hasattr(values, "shape"):  # a pytree may hold any leaves
             return f"Ragged({values!r}, {self._lod!r})"
         kind = f"torch, {values.device}" if is_torch(values) else "numpy"
-        levels = [_abridge(level) for level in self.lod]
+        levels = [abridge(level) for level in self.lod]
         lengths = levels[0] if len(levels) == 1 else f"[{', '.join(levels)}]"
         return f"Ragged({dtype_name(values)}{list(values.shape)}, {kind}, lengths={lengths})"
 
 
 def trusted(values: Any, lod: Iterable[Any]) -> Ragged:
     """Build a `Ragged` with no check, for now. The first operator to need its `Shape` checks."""
-    return _unchecked(values, _beside(values, lod))
+    return _unchecked(values, beside(values, lod))
 
 
 @unless_in_dynamo(lambda ragged, rows: _unchecked(rows, ragged.lod))
@@ -349,29 +339,6 @@ def host_lod(ragged: Ragged) -> list[HostArray]:
     return [to_host(level) for level in ragged.lod]
 
 
-@uncompiled
-def narrowed(ragged: Ragged, first: int, last: int) -> Ragged:
-    """A view of those items."""
-    lod, rows = plans.narrow(host_lod(ragged), first, last)
-    return trusted(ragged._values[rows], lod)
-
-
-@uncompiled
-def item_at(ragged: Ragged, at: int) -> Any:
-    (_, *lod), rows = plans.narrow(host_lod(ragged), at, at + 1)
-    return trusted(ragged._values[rows], lod) if lod else ragged._values[rows]
-
-
-@unless_compiled(lambda ragged: iter(ragged.to_list()))
-def _each_item(ragged: Ragged) -> Iterator[Any]:
-    """In runs that double, so the first comes at once, and all take few backward nodes."""
-    first, count = 0, len(ragged)
-    while first < count:
-        last = min(2 * first + _FIRST_RUN, count)
-        yield from (ragged if last - first == count else narrowed(ragged, first, last)).to_list()
-        first = last
-
-
 def count_levels(ragged: Ragged) -> int:
     return len(_parts(ragged)[0] or [None])
 
@@ -395,51 +362,11 @@ def _parts(ragged: Ragged) -> tuple[Any, Any]:
 
 def _always_keep_levels() -> None:
     """A compiled function reads attributes and runs no code, so each batch needs its tensors."""
-    global _keeps_levels
-    _keeps_levels = True
+    always_keep()
     for ragged in gc.get_objects():
-        if type(ragged) is Ragged and getattr(ragged, "_lod", ()) is None:
+        if issubclass(type(ragged), Ragged) and getattr(ragged, "_lod", ()) is None:
             shape, is_tensor = ragged._shape, is_torch(ragged._values)
             ragged._lod = (shape.as_tensor() if is_tensor else shape.offsets,)  # type: ignore[union-attr]
-
-
-BEFORE_COMPILING.put(_always_keep_levels)
-
-
-@unless_traced(lambda values, lod: (tuple([to_torch(at).cpu().clone() for at in lod]), None))
-def _cut_at(values: Array, lod: list[Any]) -> tuple[Any, Shape | None]:
-    lod = [to_host(level).copy() for level in lod]
-    if len(lod) > 1:
-        check_lod("Ragged", lod, values.shape[0])
-    return _with_shape(values, lod, "Ragged", "offsets")
-
-
-def _cut_into_in_graph(values: Array, lengths: Any) -> tuple[Any, None]:
-    ends = to_torch(_as_lengths(followed(lengths, values))).cpu().cumsum(0)
-    return (namespace(ends).cat([ends.new_zeros(1), ends]),), None
-
-
-@unless_traced(_cut_into_in_graph)
-def _cut_into(values: Array, lengths: Any) -> tuple[Any, Shape | None]:
-    lengths = _as_lengths(lengths)
-    offsets = plans.from_lengths(lengths if type(lengths) is np.ndarray else to_host(lengths))
-    return _with_shape(values, [offsets], "Ragged.from_lengths", "the running sum of lengths")
-
-
-def _as_lengths(lengths: Any) -> Any:
-    lengths = as_integers("Ragged.from_lengths", "lengths", lengths)
-    if lengths.ndim != 1:
-        check_shape("Ragged.from_lengths", "lengths", lengths, "sequences")
-    return lengths
-
-
-def _with_shape(values: Array, lod: list[HostArray], op: str, name: str) -> tuple[Any, Shape]:
-    shape = Shape(op, name, lod[-1], values.shape[0])
-    if _keeps_levels or len(lod) > 1:
-        return _beside(values, lod), shape
-    if type(values) is not np.ndarray:
-        register_with_torch()  # torch may have loaded after this module
-    return None, shape
 
 
 @unless_exported(pad_in_graph)
@@ -447,8 +374,7 @@ def _padded(ragged: Ragged, pad_value: Any, length: int | None) -> Any:
     return pad(ragged.values, shape_of("Ragged.to_padded", "offsets", ragged), pad_value, length)
 
 
-@functools.cache
-def register_with_torch() -> None:
+def _register_with_torch() -> None:
     from nopad.torch_bridge import patches
     from nopad.torch_bridge.internals import register_container
 
@@ -459,11 +385,6 @@ def register_with_torch() -> None:
 
     register_container(Ragged, "nopad.Ragged", ("values", "lod"), build)
     patches.install(Ragged)
-
-
-@unless_compiled(lambda _: None)
-def _register_outside_graphs(_: Array) -> None:
-    register_with_torch()
 
 
 def _unchecked(values: Any, lod: tuple[Any, ...]) -> Ragged:
@@ -488,19 +409,6 @@ def _check_one_level(op: str, ragged: Ragged, target: str) -> None:
         )
 
 
-def _beside(values: Array, lod: Iterable[Any]) -> tuple[Any, ...]:
-    """Give the offsets the kind of `values`."""
-    if not isinstance(values, np.ndarray):
-        _register_outside_graphs(values)
-        return tuple([to_torch(level) for level in lod])
-    levels = tuple(
-        [to_host(at) if isinstance(at, np.ndarray) else to_host(at).copy() for at in lod]
-    )
-    for level in levels:
-        level.setflags(write=False)
-    return levels
-
-
 def _as_rows(op: str, values: Any) -> Any:
     values = as_array(op, "values", values)
     if values.ndim == 0:
@@ -508,18 +416,8 @@ def _as_rows(op: str, values: Any) -> Any:
     return values
 
 
-def _holds_levels(offsets: Any) -> bool:
-    first = offsets[0] if isinstance(offsets, list | tuple) and offsets else None
-    return isinstance(first, list | tuple) or getattr(first, "ndim", 0) > 0
-
-
-@unless_traced(lambda _: "...")
-def _abridge(offsets: Any) -> str:
-    lengths = [str(length) for length in plans.to_lengths(offsets).tolist()]
-    shown = lengths if len(lengths) <= 8 else [*lengths[:4], "...", *lengths[-3:]]
-    return f"[{', '.join(shown)}]"
-
-
+AT_FIRST_TENSOR.put(_register_with_torch)
+BEFORE_COMPILING.put(_always_keep_levels)
+BEFORE_COMPILING.put(meet_torch)
 if hasattr(sys.modules.get("torch"), "serialization"):
-    register_with_torch()
-BEFORE_COMPILING.put(register_with_torch)
+    meet_torch()

@@ -62,16 +62,16 @@ on_contents = unless_traced(lambda *_: None)
 
 
 def unless_in_dynamo(other: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """The other form is for code whose bytecode is being traced. This asks in the least time."""
+    """The other form is for `torch.compile`, which finds it by itself. So asking costs nothing."""
 
-    def decorate(usual: Callable[..., R]) -> Callable[..., R]:
-        def call(*args: Any) -> Any:
-            torch = sys.modules.get("torch")
-            if torch is not None and torch.compiler.is_dynamo_compiling() and is_compiling():
-                return other(*args)
-            return usual(*args)
+    def decorate(usual: Callable[P, R]) -> Callable[P, R]:
+        def traced(*args: Any) -> Any:
+            is_compiling()  # does what must precede the first trace
+            return other(*args)
 
-        return _in_place_of(usual, call)
+        # A release that ignores this name traces the usual form, and at worst ends a graph there.
+        usual._torchdynamo_inline = traced  # type: ignore[attr-defined]
+        return usual
 
     return decorate
 

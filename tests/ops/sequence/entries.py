@@ -27,6 +27,10 @@ def _needs_ragged_floats(x):
     yield (x.with_values(x.values.astype(np.int32)),), TypeError, "x must be float16.*is int32"
 
 
+def _needs_reals(x):
+    yield (x.with_values(x.values.astype(np.complex64)),), TypeError, "x must be float16"
+
+
 def _pool(mode):
     call = partial(nopad.sequence_pool, mode=mode, pad_value=0.5)
     exact = partial(reference.pool, mode=mode, pad_value=0.5)
@@ -99,6 +103,7 @@ ENTRIES = [
         Operator(name, nopad.sequence_softmax, reference.softmax, sample, _needs_ragged_floats)
         for name, sample in [("sequence_softmax", _one()), ("sequence_softmax-wide", _one(19))]
     ),
+    Operator("cumsum", lambda x: x.cumsum(1), reference.running_sums, _one(19), _needs_reals),
     Operator("sequence_reverse", nopad.sequence_reverse, reference.reverse, _one(3), _needs_ragged),
     Operator(
         "sequence_expand", nopad.sequence_expand, reference.expand, _expand_sample, _expand_bad

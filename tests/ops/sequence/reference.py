@@ -47,6 +47,10 @@ def pool(x, mode, pad_value=0.0):
     return Ragged(pooled, *x.lod[:-1]) if x.lod[:-1] else pooled
 
 
+def running_sums(x):
+    return x.with_values(torch.cat([x.values[:0], *[rows.cumsum(0) for rows in sequences(x)]]))
+
+
 def softmax(x):
     return x.with_values(torch.cat([x.values[:0], *(s.softmax(0) for s in sequences(x))]))
 
