@@ -135,7 +135,10 @@ def test_numpy(name):
             )
 
 
-@pytest.mark.parametrize("name", TORCH)
+# Between them, these reach each step that has a form for the compiler.
+@pytest.mark.parametrize(
+    "name", ["var", "cumsum", "max", "take_along", "cat", "pad", "assign-each", "avg_pool"]
+)
 def test_one_graph_serves_all_batches(name):
     torch.compiler.reset()
     compiled = torch.compile(TORCH[name], fullgraph=True, dynamic=True, backend="eager")

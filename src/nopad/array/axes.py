@@ -18,8 +18,8 @@ _ALONG_SEQUENCES: dict[str, Function] = {
     "log_softmax": reductions.log_softmax,
     "cumsum": reductions.cumsum,
     "gather": moves.gather,
-    "take_along_dim": moves.take_along,
-    "take_along_axis": moves.take_along,
+    "take_along_dim": moves.take_along_axis,
+    "take_along_axis": moves.take_along_axis,
 }
 
 

@@ -5,13 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from nopad.array import refusals, rows
+from nopad.array import refusals
 from nopad.array.operands import beside_tensors
 from nopad.array.refusals import refusal
-from nopad.array.rows import column, count_to, places, positions, running_sum, sequence_ids, take
+from nopad.array.rows import (
+    column,
+    count_to,
+    places,
+    positions,
+    running_sum,
+    sequence_ids,
+    take,
+    take_along,
+)
 from nopad.array.rules import Function
 from nopad.tensors.alignment import aligned
-from nopad.tensors.arrays import astype, concatenate, full, is_torch, like, namespace
+from nopad.tensors.arrays import astype, concatenate, full, like, namespace
 from nopad.tensors.checks import as_array, as_int, as_integers, check_choice
 from nopad.tensors.ragged import Ragged, count_levels, count_sequences, trusted, with_rows
 from nopad.torch_bridge.forms import provided
@@ -37,7 +46,7 @@ def gather(x: Ragged, index: Any, *, sparse_grad: bool = False) -> Any:
     return _gather("gather", x, index, broadcasts=False)
 
 
-def take_along(x: Ragged, indices: Any) -> Any:
+def take_along_axis(x: Ragged, indices: Any) -> Any:
     return _gather("take_along_axis", x, indices, broadcasts=True)
 
 
@@ -60,10 +69,10 @@ def _gather(op: str, x: Ragged, index: Any, *, broadcasts: bool) -> Any:
     message = f"{op}: an index is outside its sequence, and an empty sequence has no step."
     steps = provided((steps >= 0) & (steps < lengths), steps, IndexError, message)
     at = steps + column(x.offsets[ids], values)
-    if broadcasts:
-        found = (xp.take_along_dim if is_torch(values) else xp.take_along_axis)(values, at, 0)
-    else:
-        found = rows.take_along(values[(slice(None), *[slice(n) for n in at.shape[1:]])], at)
+    if broadcasts:  # torch's own function would fix the number of rows in a graph
+        row = [m if n == 1 else n for m, n in zip(values.shape[1:], at.shape[1:], strict=True)]
+        values, at = (xp.broadcast_to(it, (it.shape[0], *row)) for it in (values, at))
+    found = take_along(values[(slice(None), *[slice(size) for size in at.shape[1:]])], at)
     if isinstance(index, Ragged) and len(outer) == 1:
         return with_rows(index, found)
     found = found.reshape(*outer, *found.shape[1:])
