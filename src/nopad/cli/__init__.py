@@ -8,7 +8,7 @@ from importlib import import_module
 
 import nopad
 
-_COMMANDS = ["demo", "embed", "convert", "info", "warm"]
+_COMMANDS = ["demo", "embed", "transcribe", "convert", "info", "warm"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -11,6 +11,8 @@ import numpy as np
 
 import nopad
 from nopad.decoding import CTCDecoder, NgramModel, error_rate
+from nopad.models.speech.extractor import Design, Extractor
+from nopad.models.speech.network import Positions
 from nopad.models.stack import NO_WINDOW, Recipe, Stack
 from nopad.ngram import kenlm_checks, kenlm_words
 from nopad.ops.rnn.api import recur
@@ -145,6 +147,16 @@ def _encoder(_: Inputs) -> Any:
     stacks = [Stack.of_weights(recipe, read, precision) for precision in PRECISIONS]
     results = [stack(rng.random((3, 4), np.float32), shape) for stack in stacks]
     return results[0]
+
+
+def _recognizer(_: Inputs) -> Any:
+    """The parts that a text encoder lacks."""
+    rng, bias = np.random.default_rng(0), np.zeros(4, np.float32)
+    design = Design([2, 2], [2, 2], 4, True, None, [None] * 3, 1e-5, "gelu")
+    layers = [(rng.random((4, inputs, 2), np.float32), bias) for inputs in (1, 4)]
+    extractors = [Extractor.of_weights(design, layers, precision) for precision in PRECISIONS]
+    frames = [extractor([rng.random(12, np.float32)]) for extractor in extractors]
+    return Positions(*layers[1], "gelu")(Ragged.from_list(frames[:1]))
 
 
 def _module(make: Inputs) -> Any:
@@ -321,7 +333,7 @@ FAMILIES: dict[str, dict[str, Sample]] = {
         "crf_nbest": lambda make: nopad.crf_nbest(make.rows(), *make.chain(), n_best=2),
     },
     "attention": {"attention": _attention},
-    "models": {"FrozenLinear": _linear, "Encoder": _encoder},
+    "models": {"FrozenLinear": _linear, "Encoder": _encoder, "Recognizer": _recognizer},
     "conv": {"sequence_conv": _convolution},
     "take": {
         "take": _take,

@@ -2,5 +2,6 @@
 
 from nopad.models.encoder import Encoder
 from nopad.models.spans import Span
+from nopad.models.speech.recognizer import Recognizer, TimedWord, Transcription
 
-__all__ = ["Encoder", "Span"]
+__all__ = ["Encoder", "Recognizer", "Span", "TimedWord", "Transcription"]
