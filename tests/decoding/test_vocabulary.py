@@ -50,6 +50,8 @@ def test_a_label_that_is_a_space_may_have_an_id(line, tmp_path):
         ("tokens.txt", "<blk> 0\na 1\nb 1\n", "line 3, .* each once"),
         ("tokens.txt", "<blk>\na\nb c\n", "line 3, .* several fields"),
         ("tokens.txt", "\n", "no labels"),
+        ("vocab", '{"<pad>":0,"a":1}', "looks like JSON"),
+        ("vocab.txt", '[\n  "",\n  "a"\n]', "looks like JSON"),
         ("vocab.json", "null", "a vocabulary is a list"),
         ("vocab.json", '"abc"', "a vocabulary is a list"),
         pytest.param("vocab.json", "[" * 100_000, "nested too deeply", id="deep"),

@@ -13,6 +13,7 @@ Labels = Iterable[str] | Mapping[str, int] | FilePath
 
 _WITH_AN_ID = re.compile(r"[ \t]*?([^ \t]*)[ \t]+([0-9]+)[ \t]*")
 _OF_A_SPREADSHEET = re.compile(r'.+[,;] ?"?[0-9]*"?[,;]*|[0-9]*[,;].+|".+"(\s.*)?')
+_OF_JSON = re.compile(r'\s*[\[{]\s*"[^"\n]*"[:,]')
 _FORMS = "Every line must be a label, or every line a label, a space and its id."
 
 
@@ -54,7 +55,12 @@ def _read_json(path: FilePath) -> list[str] | dict[str, int]:
 
 def _read_lines(path: FilePath) -> list[str]:
     """Most lines settle the file's form. A label that is only a space is " "."""
-    numbered = enumerate(read_text(path).split("\n"), 1)
+    if _OF_JSON.match(text := read_text(path)):
+        raise FormatError(
+            f"{path}: it looks like JSON, which is read only from a name that ends in .json. "
+            "Rename it, or pass what json.load makes of it."
+        )
+    numbered = enumerate(text.split("\n"), 1)
     lines = {number: line for number, line in numbered if line == " " or line.strip(" \t")}
 
     def fault(number: int, problem: str) -> FormatError:
