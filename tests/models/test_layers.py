@@ -32,7 +32,7 @@ def test_states(kind, rng, tmp_path):
     ("kind", "settings"),
     [
         *(("bert", {"hidden_act": name}) for name in ACTIVATIONS),
-        ("bert", {"hidden_size": 64, "layer_norm_eps": 0.1}),
+        ("bert", {"hidden_size": 64, "intermediate_size": 5, "layer_norm_eps": 0.1}),
         ("bert", {"hidden_size": 21, "num_attention_heads": 3, "num_hidden_layers": 1}),
         ("roberta", {"pad_token_id": 0}),
         ("distilbert", {"sinusoidal_pos_embds": True, "activation": "relu"}),

@@ -60,7 +60,7 @@ class _Work(NamedTuple):
     offsets: HostArray
     positions: HostArray
     qkv: HostArray  # (rows, parts, head's width). Attention's results take the queries' place.
-    hidden: HostArray  # (slots, the rows of a block, units)
+    hidden: HostArray  # (slots, the rows of a block, units), for the results of the other products
     softmax: HostArray  # what attention keeps for a backward pass
 
 
@@ -80,7 +80,8 @@ def run_layers(
     plan = plan_for(team, rows, max(layers.qkv.depth, layers.narrow.depth), layers.qkv)
     # An odd number of parts spreads the rows over the cache. The keys' view needs a spare row.
     qkv = allocate(call, (rows + 1, (layers.qkv.bias.shape[1] + size - 1) // size | 1, size), x)
-    hidden = allocate(call, (len(plan.left), plan.height, odd_lines(layers.widen.bias.shape[1])), x)
+    units = max(layers.widen.bias.shape[1], x.shape[1])
+    hidden = allocate(call, (len(plan.left), plan.height, odd_lines(units)), x)
     work = _Work(x, offsets, positions, qkv, hidden, allocate(call, (layers.heads, 2, rows), x))
     problem = _problem(layers, work, 0)
     attention = _Attention(running_costs(call, problem), new_buffers(team, problem, BUFFERS))
@@ -127,14 +128,14 @@ def _carry(block: Block, goal: int, layers: Layers, work: _Work, layer: int) -> 
         activated = Input(
             hidden, plain(x).norm, layers.activation, layers.widen.units > layers.narrow.depth
         )
-        goal = product(block, goal, plain(qkv), one_of(layers.attended, done), x, True)
+        goal = product(block, goal, plain(qkv), one_of(layers.attended, done), hidden, x)
         normed = _normed(x, layers, 2 * layer - 1)
-        goal = product(block, goal, normed, one_of(layers.widen, done), hidden, False)
-        goal = product(block, goal, activated, one_of(layers.narrow, done), x, True)
+        goal = product(block, goal, normed, one_of(layers.widen, done), hidden, x[:0])
+        goal = product(block, goal, activated, one_of(layers.narrow, done), hidden, x)
     normed = _normed(x, layers, 2 * layer)
     if layer == len(layers.windows):
         return phase(block.crew, goal, _normalise, normed)
-    goal = product(block, goal, normed, one_of(layers.qkv, layer), qkv, False)
+    goal = product(block, goal, normed, one_of(layers.qkv, layer), qkv, x[:0])
     if len(layers.turns):
         turns, positions = layers.turns[layers.tables[layer]], work.positions[block.first :]
         goal = phase(block.crew, goal, _turn, (qkv, 2 * layers.heads, turns, positions))

@@ -37,7 +37,7 @@ def _run_block(
     block = block_of(task, plan)
     rows = out[block.first : block.last]
     sums = scratch[block.slot, : len(rows)] if scratch.size else rows
-    goal = product(block, 0, plain(x[block.first : block.last]), matrix, sums, False)
+    goal = product(block, 0, plain(x[block.first : block.last]), matrix, sums, sums[:0])
     if activation or scratch.size:
         phase(block.crew, goal, _finish, (sums, activation, rows))
 

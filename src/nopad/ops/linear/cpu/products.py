@@ -102,19 +102,23 @@ def plain(rows: HostArray) -> Input:
 
 
 @routine
-def product(block: Block, goal: int, x: Input, matrix: Matrix, out: HostArray, adds: bool) -> int:
-    """Set `out` to `x @ weight.T + bias`, or add that to it. Return the crew's goal after that.
+def product(
+    block: Block, goal: int, x: Input, matrix: Matrix, out: HostArray, total: HostArray
+) -> int:
+    """Set `out` to `x @ weight.T + bias`, and add that to `total`. Return the crew's new goal.
 
-    `out` has the block's rows, with room for the padded units.
+    Args:
+        out: The block's rows, with room for the padded units. They may be those of `x`.
+        total: The same, or no rows. A sum that began there would round as coarsely as its outliers.
     """
-    goal = phase(block.crew, goal, _prepare, (block, x, matrix, out, adds))
-    return phase(block.crew, goal, _multiply, (block, matrix, out, adds))
+    goal = phase(block.crew, goal, _prepare, (block, x, matrix))
+    return phase(block.crew, goal, _multiply, (block, matrix, out, total))
 
 
 @inline
 def _prepare(part: int, parts: int, args: Any) -> None:
-    block, x, matrix, out, adds = args
-    first, last = part_of(part, parts, len(out))
+    block, x, matrix = args
+    first, last = part_of(part, parts, len(x.rows))
     for number in range(first, last):
         row = x.rows[number, : matrix.depth]
         if len(x.norm.gains):
@@ -126,19 +130,19 @@ def _prepare(part: int, parts: int, args: Any) -> None:
         if x.is_gated:
             gate(row, x.rows[number, matrix.depth :])
         encode(row, matrix.factors, block.spare, block.left[number])
-        if adds:
-            add(out[number], matrix.bias)
 
 
 @inline
 def _multiply(part: int, parts: int, args: Any) -> None:
-    block, matrix, out, adds = args
+    block, matrix, out, total = args
     width, places = PANEL_VECTORS * lanes(out), block.places
     for row in range(len(out)):
         places[0, row], places[1, row] = row * out.shape[1], row * block.left.shape[1]
         places[2, row] = 0
     sums, left = Rows(flat(out), places[0], 0), Rows(flat(block.left), places[1], 0)
-    start = sums if adds else Rows(matrix.bias, places[2], 0)
+    start = Rows(matrix.bias, places[2], 0)
     first, last = part_of(part, parts, len(matrix.bias) // width)
     columns = Columns(first * width, last * width, 1, 0, False)
     multiply(sums, start, left, 1, matrix.panels, len(out), matrix.length, columns)
+    for row in range(len(total)):
+        add(total[row, columns.first :], out[row, columns.first : columns.last])
