@@ -41,7 +41,7 @@ def assign(x: Ragged, key: Any, value: Any) -> None:
     """Write to the values what `value` holds for `x[key]`."""
     if beside_tensors(x, [value]) is not x:
         raise TypeError(f"{_OP}: NumPy values cannot take a tensor. Convert them with r.to('cpu').")
-    values, features = x.values, []
+    values = x.values
     if isinstance(key, Ragged) and not isinstance(value, Ragged):
         # As in the padded batch, an array holds one item for all that a mask picks, or for each.
         value = _as_source(value, values)
@@ -53,6 +53,7 @@ def assign(x: Ragged, key: Any, value: Any) -> None:
             f"{_OP}: a mask of shape {key.shape} picks elements, which are not cut into rows. "
             "Choose between two arrays with torch.where(mask, value, r), or NumPy's."
         )
+    features: list[Any] = []
     if key is Ellipsis or isinstance(key, tuple):
         outer, features = _by_axis(x, (key,) if key is Ellipsis else key)
         key = tuple(outer)

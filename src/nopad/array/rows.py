@@ -21,6 +21,21 @@ def positions(x: Ragged) -> Any:
     return _positions(x.values, x)
 
 
+def _owners_by_operator(offsets: Any, total: int | None) -> Any:
+    """The exporters get `repeat_interleave` wrong."""
+    from nopad.ops.sequence.api import sequence_expand
+
+    blank = offsets.new_zeros(as_size(offsets[-1]) if total is None else total)
+    return sequence_expand(count_to(offsets.shape[0] - 1, offsets), Ragged(blank, offsets))
+
+
+@unless_exported(_owners_by_operator)
+def _owners(offsets: Any, total: int | None) -> Any:
+    if is_torch(offsets):
+        return namespace(offsets).repeat_interleave(offsets[1:] - offsets[:-1], output_size=total)
+    return plans.sequence_ids(offsets)
+
+
 @unless_traced(lambda values, x: _owners(x.offsets, values.shape[0]))
 def _sequence_ids(values: Any, x: Ragged) -> Any:
     ids = shape_of("Ragged", "offsets", x).sequence_ids.copy()
@@ -37,21 +52,6 @@ def places(offsets: Any, total: int | None = None) -> tuple[Any, Any]:
     """The sequence and the step of each item that new `offsets` cut, `total` if that is known."""
     ids = _owners(offsets, total)
     return ids, count_to(ids.shape[0], ids) - offsets[ids]
-
-
-def _owners_by_operator(offsets: Any, total: int | None) -> Any:
-    """The exporters get `repeat_interleave` wrong."""
-    from nopad.ops.sequence.api import sequence_expand
-
-    blank = offsets.new_zeros(as_size(offsets[-1]) if total is None else total)
-    return sequence_expand(count_to(offsets.shape[0] - 1, offsets), Ragged(blank, offsets))
-
-
-@unless_exported(_owners_by_operator)
-def _owners(offsets: Any, total: int | None) -> Any:
-    if is_torch(offsets):
-        return namespace(offsets).repeat_interleave(offsets[1:] - offsets[:-1], output_size=total)
-    return plans.sequence_ids(offsets)
 
 
 def count_to(end: int, model: Any) -> Any:

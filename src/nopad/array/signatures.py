@@ -22,7 +22,7 @@ class Dense(Protocol):
     def __get__(self, r: Ragged[ArrayT], _: type) -> Callable[..., ArrayT]: ...
 
 
-class _Reduction(Protocol[_T]):
+class _Reduction(Protocol[_T]):  # type: ignore[misc]  # a `Ragged` is invariant
     """Other axes than 1 leave a `Ragged`, unless they take its last level."""
 
     @overload
@@ -56,7 +56,7 @@ class Picks(Protocol):
     """Beside the extremes, torch gives their indices."""
 
     @overload
-    def __get__(self, r: Ragged[HostArray], _: type) -> _Reduction[HostArray]: ...  # type: ignore[overload-overlap]
+    def __get__(self, r: Ragged[HostArray], _: type) -> _Reduction[HostArray]: ...
     @overload
     def __get__(self, r: Ragged[ArrayT], _: type) -> _Extremes[ArrayT]: ...
 

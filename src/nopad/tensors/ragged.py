@@ -366,7 +366,7 @@ def _always_keep_levels() -> None:
     for ragged in gc.get_objects():
         if issubclass(type(ragged), Ragged) and getattr(ragged, "_lod", ()) is None:
             shape, is_tensor = ragged._shape, is_torch(ragged._values)
-            ragged._lod = (shape.as_tensor() if is_tensor else shape.offsets,)  # type: ignore[union-attr]
+            ragged._lod = (shape.as_tensor() if is_tensor else shape.offsets,)
 
 
 @unless_exported(pad_in_graph)
