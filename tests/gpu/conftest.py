@@ -26,3 +26,9 @@ def device(gpu):
 
         with pretend_device() as pretend:
             yield pretend
+
+
+@pytest.fixture(params=["paired", "float64"])
+def either_wide_kind(request, monkeypatch):
+    """The recursions of float32 scores, as on a consumer card and as on a data-centre one."""
+    monkeypatch.setattr("nopad.gpu.wide.has_fast_float64", lambda _: request.param == "float64")

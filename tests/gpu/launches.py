@@ -1,4 +1,4 @@
-"""Records kernel launches. Run as a program, it compiles a file of them for an H100.
+"""Records kernel launches. Run as a program, it compiles a file of them for two cards.
 
 A process that has Triton's interpreter on cannot compile, hence the file.
 """
@@ -14,7 +14,8 @@ import pytest
 
 triton = pytest.importorskip("triton")
 
-SHARED_MEMORY_BYTES = 227 << 10
+# By compute capability. Consumer cards of the 8.x line have less than an A100's 163 KB.
+SHARED_MEMORY_BYTES = {90: 227 << 10, 80: 99 << 10}
 RECORDED = {}  # "module:kernel" -> its distinct launches, pickled, as the keys of a dict
 
 
@@ -57,14 +58,17 @@ def recording():
         yield
 
 
-class _H100:
+class _Driver:
     """With this driver, a launch specialises and compiles just as it does on the real one."""
 
+    def __init__(self, capability):
+        self.capability = capability
+
     def get_current_target(self):
-        return triton.backends.compiler.GPUTarget("cuda", 90, 32)
+        return triton.backends.compiler.GPUTarget("cuda", self.capability, 32)
 
     def get_current_device(self):
-        return 0
+        return self.capability  # a kernel keeps its variants by device
 
     def get_current_stream(self, device):
         return 0
@@ -77,18 +81,24 @@ def _with_sizes_of_one(kernel, args):
 
 
 def compile_all(path):
-    triton.runtime.driver.set_active(_H100())
     with open(path, "rb") as file:
         recorded = pickle.load(file)
     for name, records in recorded.items():
         kernel, calls = pkgutil.resolve_name(name), list(map(pickle.loads, records))
         calls.append((_with_sizes_of_one(kernel, calls[0][0]), calls[0][1]))
         variants = set()
-        for args, constants in calls:
-            compiled = kernel.run(*args, grid=(1,), warmup=True, **constants)
-            assert compiled.asm["cubin"], name
-            assert compiled.metadata.shared <= SHARED_MEMORY_BYTES, (name, constants)
-            variants.add(compiled.hash)
+        # Attention is built on matrix products, which an A100 makes differently for each dtype.
+        firsts = {call[0][0].dtype: call for call in calls[::-1] if ".attention." in name}
+        for capability, chosen in (90, calls), (80, firsts.values()):
+            triton.runtime.driver.set_active(_Driver(capability))
+            for args, constants in chosen:
+                compiled = kernel.run(*args, grid=(1,), warmup=True, **constants)
+                assert compiled.asm["cubin"], name
+                assert compiled.metadata.shared <= SHARED_MEMORY_BYTES[capability], (
+                    name,
+                    constants,
+                )
+                variants.add(compiled.hash)
         print(name, len(variants))
 
 

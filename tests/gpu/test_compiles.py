@@ -1,4 +1,4 @@
-"""The table reaches every kernel, and every launch that the tests make compiles for sm_90."""
+"""The table reaches every kernel, and every launch that the tests make compiles."""
 
 import ast
 import pickle

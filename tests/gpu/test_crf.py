@@ -60,21 +60,24 @@ def test_groups_of_sequences_and_reruns(device, rng, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["loss", "partial"])
+@pytest.mark.usefixtures("either_wide_kind")
 def test_forbidden_gold_has_infinite_loss_and_no_gradient(name, device, rng):
     emissions, tags, *_ = args = sample_loss(rng, [2, 2, 1], 3)
     tags.values[0], emissions[0][0, 0], emissions[1][0] = 0, -math.inf, -math.inf
-    got = outcome(name, args, device)
-    assert got[0][:2].tolist() == [math.inf] * 2
-    assert_close(got, outcome(name, args), 1e-12)
+    for dtype, tolerance in ("float64", 1e-12), ("float32", 1e-6):
+        got = outcome(name, args, device, dtype)
+        assert got[0][:2].tolist() == [math.inf] * 2
+        assert_close(got, outcome(name, args), tolerance)
 
 
-def test_nan_stays_in_its_sequence(device, rng):
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-12), ("float32", 1e-6)])
+def test_nan_stays_in_its_sequence(dtype, tolerance, device, rng):
     emissions, _, *parameters = args = sample_loss(rng, [2, 2, 2], 3)
     emissions[0][0, 2], emissions[2][1, 0] = math.nan, math.inf
     for name in ("loss", "marginals"):
-        result, (d_emissions, *_) = outcome(name, args, device)
+        result, (d_emissions, *_) = outcome(name, args, device, dtype)
         expected, (d_expected, *_) = outcome(name, args)
-        assert_close((result, d_emissions), (expected, d_expected), 1e-12)
+        assert_close((result, d_emissions), (expected, d_expected), tolerance)
         assert [bool(result[i].isnan().all()) for i in range(3)] == [True, False, True]
     best = crf_decode(*as_torch((emissions, *parameters), "float64", device))
     assert best[1].tolist() == crf_decode(emissions, *parameters)[1].tolist()
@@ -110,6 +113,7 @@ def test_ties_go_to_the_lowest_tag_across_tiles(device, rng):
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize("scale", [1, 1000])
 @pytest.mark.parametrize(("rows", "size"), [(20_000, 5), (200, 300)])
+@pytest.mark.usefixtures("either_wide_kind")
 def test_float32_is_exact_on_large_lattices(name, scale, rows, size, device, rng):
     emissions, _, *parameters = args = sample_loss(rng, [rows], size)
     for scores in (emissions.values, *parameters):

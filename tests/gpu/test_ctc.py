@@ -51,7 +51,8 @@ def test_checkpoints_companions_and_reruns_change_no_bit(device, rng, monkeypatc
 
 
 @pytest.mark.parametrize("normalize", [True, False])
-def test_scores_that_are_not_finite(normalize, device, rng):
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-12), ("float32", 1e-6)])
+def test_scores_that_are_not_finite(normalize, dtype, tolerance, device, rng):
     logits = random_logits(rng, [4, 2, 2, 2, 2, 2, 0], 4)
     labels = Ragged.from_list([[1, 2], [1, 1], [1], [1, 2], [1], [1], [3]])
     logits[0][[0, 1, 3], [0, 2, 0]] = -np.inf
@@ -60,12 +61,13 @@ def test_scores_that_are_not_finite(normalize, device, rng):
     logits[4][0, 0] = np.inf
     logits[5][0, 3] = np.nan  # in a class that only the softmax reads
     options = {"normalize": normalize, "zero_infinity": normalize}
-    losses, gradient = outcome(logits, labels, device, **options)
-    assert_close((losses, gradient), outcome(logits, labels, **options), 1e-12)
+    losses, gradient = outcome(logits, labels, device, dtype, **options)
+    assert_close((losses, gradient), outcome(logits, labels, **options), tolerance)
     assert losses.isnan().tolist() == [False, False, False, True, True, normalize, False]
     assert not gradient[0][logits[0] == -np.inf].any()
 
 
+@pytest.mark.usefixtures("either_wide_kind")
 def test_huge_scores_leave_the_gradient_finite(device, rng):
     logits, labels = random_logits(rng, [4, 2], 3), Ragged.from_list([[1, 2], [2, 1]])
     logits[0][:, 1] = -1e30
@@ -79,6 +81,7 @@ def test_huge_scores_leave_the_gradient_finite(device, rng):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="too long for the interpreter")
 @pytest.mark.parametrize("scale", [1, 1000])
 @pytest.mark.parametrize("size", [100, 3000])
+@pytest.mark.usefixtures("either_wide_kind")
 def test_float32_is_exact_on_long_sequences(scale, size, device, rng):
     logits = Ragged.from_list([rng.uniform(-scale, scale, (20_000, 8)).astype(np.float32)])
     labels = random_labels(rng, [size], 8)

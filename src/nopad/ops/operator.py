@@ -4,7 +4,6 @@ import pkgutil
 import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +11,10 @@ import numpy as np
 from nopad import torch_bridge as bridge
 from nopad.cpu.compiler.target import VECTOR_BITS
 from nopad.gpu import routing
+from nopad.gpu.support import runs_triton
 from nopad.tensors.arrays import check_room, dtype_name, to_host, to_torch
 from nopad.tensors.ragged import Ragged, shape_of
 from nopad.tensors.shape import Shape
-
-_HAS_TRITON = find_spec("triton") is not None
 
 _recent: deque[Shape] = deque(maxlen=2)  # a batch's inputs and its labels
 
@@ -157,7 +155,7 @@ class Operator:
         if not tensors or ((lead := tensors[self.lead]).is_cpu and not routing.interpreted):
             return True
         if routing.on_gpu(lead):
-            return _HAS_TRITON and (self.gpu is not None or self.portable is None)
+            return (self.gpu is not None or self.portable is None) and runs_triton(lead)
         return lead.is_cpu or lead.is_meta
 
     def arrays_in(self, args: Sequence[Any]) -> list[Any]:

@@ -94,6 +94,12 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
     return _in_place_of(function, call)
 
 
+def constant_in_graphs(function: Callable[P, R]) -> Callable[P, R]:
+    """`torch.compiler.assume_constant_result`, without loading the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def remembered(function: Callable[..., R]) -> Callable[..., R]:
     """`lru_cache`, except for traced code, whose sizes are symbols."""
     cached = functools.lru_cache(256)(function)

@@ -12,7 +12,7 @@ MASKS = [{"causal": True}, {"window": (2, 1)}, {"causal": True, "chunk": 4}]
 def assert_hidden_key_is_ignored(options, wild, rows, rng, device="cpu"):
     key = rows * 2 // 3
     sees = reference.sight(rows, rows, **options)[1][:, key]
-    drawn = *sample(rng, [rows], heads=(2, 1)), rng.standard_normal((2, 5))
+    drawn = *sample(rng, [rows]), rng.standard_normal((2, 5))
     upstream = torch.from_numpy(rng.standard_normal((rows, 2, 5))).float()
 
     def run(spoilt):

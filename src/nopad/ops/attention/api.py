@@ -57,12 +57,12 @@ def attention(
         >>> attention(q, q, q.with_values([[[1.0]], [[3.0]], [[7.0]]])).values.ravel()
         array([2., 2., 7.])
     """
-    if isinstance(q, Ragged) and on_gpu(q.values):  # whose kernels take half precision as it is
-        import nopad.ops.attention.gpu as gpu
+    if isinstance(q, Ragged) and on_gpu(q.values) and q.values.dtype.itemsize == 2:
+        from nopad.ops.attention.gpu import half  # its kernels need no wider copy
 
         bias, options = _check(q, k, v, bias, causal, window, chunk, align, scale, dropout)
-        out: Any = gpu.attention(q, k, v, bias, _new_seed(q.values) if dropout else None, *options)
-        return q.with_values(in_dtype_of(out, q.values))
+        out: Any = half.attention(q, k, v, bias, _new_seed(q.values) if dropout else None, *options)
+        return q.with_values(out if out.dtype == q.values.dtype else in_dtype_of(out, q.values))
     rows = _attend(q, k, v, bias, causal, window, chunk, align, scale, dropout)
     return q.with_values(rows)
 

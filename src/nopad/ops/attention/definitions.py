@@ -4,9 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 from nopad.ops.attention.cpu.operators import backward, forward
 from nopad.ops.operator import Cuts, Gradient, Operator, back_ends
+from nopad.tensors.arrays import empty
 
 if TYPE_CHECKING:
     from nopad.ops.attention import onnx, portable
+    from nopad.ops.attention.gpu import operators as gpu
 else:
     gpu, onnx, portable = back_ends(__package__)
 
@@ -20,23 +22,23 @@ _OFFSETS = {f"{name}_offsets": Cuts(name, "attention", f"{name}.offsets") for na
 
 def _fake(q: Any, k: Any, v: Any, *_: Any) -> tuple[Any, Any]:
     rows, heads, _width = q.shape
-    return q.new_empty((rows, heads, v.shape[2])), q.new_empty((heads, 2, rows))
+    norms = empty((heads, 2, rows), q, "float64" if q.dtype.itemsize == 8 else "float32")
+    return q.new_empty((rows, heads, v.shape[2])), norms
 
 
-def _fake_backward(
-    _d_out: Any, _out: Any, norms: Any, q: Any, k: Any, v: Any, bias: Any, *_: Any
-) -> tuple[Any, ...]:
-    d_bias = norms.new_empty((0, 0) if bias is None else bias.shape)
-    return *(x.new_empty(x.shape) for x in (q, k, v)), d_bias
+def _fake_backward(_d_out: Any, _out: Any, norms: Any, needs_bias: bool, *args: Any) -> Any:
+    d_bias = norms.new_empty(args[3].shape if needs_bias else (0, 0))
+    return *(x.new_empty(x.shape) for x in args[:3]), d_bias
 
 
-def _differentiate(saved: Any, _needs: Any, d_out: Any) -> Any:
-    return _BACKWARD(d_out, *saved)
+def _differentiate(saved: Any, needs: Any, d_out: Any) -> Any:
+    return _BACKWARD(d_out, *saved[:2], bool(needs[3]), *saved[2:])
 
 
 ATTENTION = Operator(
     f"attention_v2({_ARGUMENTS}) -> (Tensor, Tensor)",
     cpu=forward,
+    gpu=gpu.forward,
     portable=portable.attention,
     onnx=onnx.attention,
     fake=_fake,
@@ -44,9 +46,10 @@ ATTENTION = Operator(
     offsets=_OFFSETS,
 )
 _BACKWARD: Operator = Operator(
-    f"attention_backward(Tensor d_out, Tensor out, Tensor norms, {_ARGUMENTS})"
+    f"attention_backward(Tensor d_out, Tensor out, Tensor norms, bool needs_bias, {_ARGUMENTS})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     cpu=backward,
+    gpu=gpu.backward,
     fake=_fake_backward,
     offsets=_OFFSETS,
 )
@@ -61,6 +64,7 @@ _STORED = Operator(
     f"attention(Tensor q, Tensor k, Tensor v, {_SEQUENCES}, Tensor? seed, "
     "int before, int after, float scale, float dropout) -> (Tensor, Tensor)",
     cpu=lambda *args: forward(*_upgraded(args)),
+    gpu=lambda *args: gpu.forward(*_upgraded(args)),
     portable=lambda *args: portable.attention(*_upgraded(args)),
     onnx=lambda g, *args: onnx.attention(g, *_upgraded(args)),
     fake=_fake,

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from nopad.ops.attention.checks import check_lengths
 from nopad.ops.attention.dropout import draw, stream_of, threshold_and_gain
-from nopad.ops.attention.sight import Sight, sight_of
-from nopad.tensors.arrays import HostArray, like
+from nopad.ops.attention.sight import sight_of
+from nopad.tensors.arrays import Array, HostArray, like
 from nopad.tensors.shape import Shape
 
 
@@ -35,8 +35,10 @@ def attention(
 ) -> Tensor:
     check_lengths(q_shape, k_shape, v_shape, align)
     heads, sight = q.shape[1], sight_of(q_shape, k_shape, before, after, chunk, align)
-    k, v = (x.repeat_interleave(heads // k.shape[1], 1) for x in (k, v))
-    rises, falls = (sees_any(~is_short, sight) for is_short in (v < math.inf, v > -math.inf))
+    given, working = q.dtype, torch.promote_types(q.dtype, torch.float32)
+    q = q.to(working)
+    k, v = (x.to(working).repeat_interleave(heads // k.shape[1], 1) for x in (k, v))
+    rises, falls = (sees_any(~it, sight.first, sight.end) for it in (v < math.inf, v > -math.inf))
     q, k, v = (torch.cat([x, x.new_zeros((1, *x.shape[1:]))]) for x in (q * scale, k, v))
     bounds = like(np.pad(sight, ((0, 0), (0, 1))), q)  # the row of padding sees nothing
     parts, places, done = [], np.empty(q_shape.rows, np.int64), 0
@@ -54,19 +56,20 @@ def attention(
             j = torch.arange(key_rows.shape[1], device=q.device)
             levels = draw(stream_of(seed, head, at[:, None, :, None]), j)
             weights = weights * (levels >= threshold) * gain
-        mixed = _plus(weights @ finite(v[key_at]).transpose(1, 2), is_lost, math.nan)
+        mixed = _plus(weights @ _finite(v[key_at]).transpose(1, 2), is_lost, math.nan)
         parts.append(mixed.transpose(1, 2).flatten(0, 1))
-    return _plus(_plus(torch.cat(parts)[like(places, q)], rises, math.inf), falls, -math.inf)
+    out = torch.cat(parts)[like(places, q)]
+    return _plus(_plus(out, rises, math.inf), falls, -math.inf).to(given)
 
 
-def finite(x: Tensor) -> Tensor:
+def _finite(x: Tensor) -> Tensor:
     return x.masked_fill(~x.isfinite(), 0)
 
 
-def sees_any(flags: Tensor, sight: Sight) -> Tensor:
-    """For each query, whether a flag is set in any row of the keys that it sees."""
+def sees_any(flags: Tensor, first: Array, end: Array) -> Tensor:
+    """For each query, whether a flag is set in any of the keys' rows from `first` to `end`."""
     counts = torch.cat([flags.new_zeros((1, *flags.shape[1:])), flags]).cumsum(0, dtype=torch.int32)
-    return counts[like(sight.end, flags)] > counts[like(sight.first, flags)]
+    return counts[like(end, flags)] > counts[like(first, flags)]
 
 
 def _plus(x: Tensor, where: Tensor, number: float) -> Tensor:
@@ -81,7 +84,7 @@ def _look_up(bias: Tensor, ahead: Tensor) -> Tensor:
 def _weights(q: Tensor, k: Tensor, bias: Tensor | None, is_seen: Tensor) -> tuple[Tensor, Tensor]:
     """The weights of the finite scores, and which queries see one that is NaN or +inf."""
     raw = torch.einsum("bihd,bjhd->bhij", q.detach(), k.detach())
-    scores = torch.einsum("bihd,bjhd->bhij", finite(q), finite(k))
+    scores = torch.einsum("bihd,bjhd->bhij", _finite(q), _finite(k))
     if bias is not None:
         raw, scores = raw + bias.detach(), scores + bias
     counts = is_seen & raw.isfinite()

@@ -1,25 +1,58 @@
-"""The convolution in plain torch operations: a product per tap, over the rows that it reads."""
+"""The convolution as one call of torch's own, on the sequences laid end to end with zeros between.
+
+This is also what a GPU runs.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
+from torch.nn.functional import conv1d
 
 from nopad.ops.conv.geometry import Geometry, shape_after
-from nopad.tensors.arrays import like
+from nopad.tensors.arrays import HostArray, like
+from nopad.tensors.offsets import from_lengths
 from nopad.tensors.shape import Shape
+
+
+class _Line(NamedTuple):
+    """A long sequence of zeros, which has the input's `rows` in its `cells`."""
+
+    length: int
+    rows: HostArray
+    cells: HostArray
+    stride: int
+    dilation: int
+    kept: HostArray  # the steps of its convolution that are the result's rows
 
 
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape, groups: int, *steps: int
 ) -> Tensor:
-    geometry = Geometry(weight.shape[2], *steps)
-    result = shape_after(shape, geometry)
-    taps = np.arange(geometry.taps)[:, None] * geometry.dilation - geometry.before
-    at, sequences = result.positions * geometry.stride + taps, result.sequence_ids
-    is_inside = (at >= 0) & (at < shape.lengths[sequences])
-    rows = like(np.where(is_inside, shape.offsets[sequences] + at, shape.rows), x)
-    x = torch.cat([x, x.new_zeros(1, x.shape[1])]).unflatten(1, (groups, -1))
-    filters = weight.unflatten(0, (groups, -1)).unbind(-1)
-    parts = (torch.einsum("rgi,goi->rgo", x[rows[t]], tap) for t, tap in enumerate(filters))
-    out = sum(parts, next(parts)).flatten(1)
-    return out if bias is None else out + bias
+    line = shape.derived(_lay_out, Geometry(weight.shape[2], *steps))
+    rows, cells, kept = (like(indices, x) for indices in (line.rows, line.cells, line.kept))
+    laid = x.new_zeros(line.length, x.shape[1]).index_put((cells,), x[rows])
+    out = conv1d(laid.T[None], weight, bias, line.stride, 0, line.dilation, groups)
+    return out[0].T[kept].contiguous()
+
+
+def _lay_out(shape: Shape, geometry: Geometry) -> _Line:
+    result, stride = shape_after(shape, geometry), geometry.stride
+    # Each sequence starts at a whole stride, and has room for its own padding.
+    steps = np.where(result.lengths > 0, result.lengths + geometry.reach() // stride, 0)
+    if steps.sum(dtype=float) * stride >= result.rows * geometry.taps:
+        return _window_by_window(shape, result, geometry)
+    starts, ids, at = from_lengths(steps), shape.sequence_ids, shape.positions + geometry.before
+    (rows,) = np.nonzero((at >= 0) & (at < steps[ids] * stride))
+    cells, kept = (starts[ids] * stride + at)[rows], starts[result.sequence_ids] + result.positions
+    return _Line(int(starts[-1]) * stride, rows, cells, stride, geometry.dilation, kept)
+
+
+def _window_by_window(shape: Shape, result: Shape, geometry: Geometry) -> _Line:
+    """The shorter line where the filter reaches far beyond the sequences, or skips most rows."""
+    taps, ids = geometry.taps, result.sequence_ids[:, None]
+    at = result.positions[:, None] * geometry.stride + np.arange(taps) * geometry.dilation
+    at -= geometry.before
+    is_inside = (at >= 0) & (at < shape.lengths[ids])
+    rows, length = (shape.offsets[ids] + at)[is_inside], max(result.rows, 1) * taps
+    return _Line(length, rows, np.flatnonzero(is_inside), taps, 1, np.arange(result.rows))

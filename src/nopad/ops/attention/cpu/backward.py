@@ -70,7 +70,7 @@ def differentiate(call: Call, problem: Problem, given: tuple, gradients: tuple) 
     for i in range(sequences):
         stripes, (first, end) = _count_stripes(problem, i), columns_of(problem, i)
         starts[i + 1], phases = starts[i] + stripes * (end - first), max(phases, stripes)
-    sums = allocate_zeros(call, (len(problem.bias), starts[sequences]), np.float64)
+    sums = allocate_zeros(call, (len(gradients[3]), starts[sequences]), np.float64)
     results = _Results(gradients[0], gradients[1], gradients[2], sums, starts)
     due[0] = 0
     for phase in range(phases):
@@ -182,7 +182,7 @@ def _chunk(
                 if block.keys > 0:
                     at = head, row + i, i, block.key - key
                     _block(problem, block, at, is_wild | has_wild_queries, own, given[2])
-                    if len(problem.bias):
+                    if len(results.bias_sums):
                         add_diagonals(problem, block, own[7], results.bias_sums[head], sums_at)
             _copy_out(d_keys, room, 1.0, results.d_k[k_row + key : k_row + end], k_head, is_first)
             _copy_out(d_values, room, 1.0, results.d_v[k_row + key : k_row + end], k_head, is_first)

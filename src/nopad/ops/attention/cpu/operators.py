@@ -56,9 +56,10 @@ def forward(*args: Any) -> tuple[HostArray, HostArray]:
 
 
 def backward(
-    d_out: HostArray, out: HostArray, norms: HostArray, *args: Any
+    d_out: HostArray, out: HostArray, norms: HostArray, needs_bias: bool, *args: Any
 ) -> tuple[HostArray, ...]:
     problem = Problem(*_fields(*args))
-    results = tuple([memory.empty(x.shape, x.dtype) for x in (*args[:3], problem.bias)])
+    shapes = *(x.shape for x in args[:3]), problem.bias.shape if needs_bias else (0, 0)
+    results = tuple([memory.empty(shape, out.dtype) for shape in shapes])
     differentiate(problem, (d_out, out, norms), results)
     return results

@@ -1,12 +1,13 @@
 """The kernels that read a finished lattice, and give the marginals and every gradient.
 
 As on the CPU, probability placed on a sequence's last row flows back along the chain, and leaves
-the marginals behind. A flow is `(rows, size)` float64.
+the marginals behind. A flow is `(rows, size)` wide numbers, of its lattice's kind.
 """
 
 import triton
 import triton.language as tl
 
+from nopad.gpu import wide
 from nopad.ops.crf.gpu.forward import carried, load_moves, load_scores, log_total
 
 
@@ -34,30 +35,40 @@ def flow_back(
     first, last = tl.load(offsets + sequence), tl.load(offsets + sequence + 1)
     if first == last:
         return
-    amount = tl.load(amounts + sequence).to(tl.float64)
+    KIND: tl.constexpr = flow.dtype.element_ty
+    amount = wide.widen(tl.load(amounts + sequence), KIND)
     ending = log_total(shares + (last - 1) * width, end, size, TAGS)
+    held = amount
     for done in range(last - first):
-        row = last - 1 - done
+        # Each row's flow adds up to `amount`. Restoring what rounding lost keeps it from drifting.
+        lost = wide.rounded(wide.subtract(amount, held)) / wide.rounded(amount)
+        lost = tl.where(tl.abs(lost) < 1e-6, lost, 0.0)
+        row, held = last - 1 - done, tl.zeros((), KIND)
         for at in range(0, size, TAGS):
             tags = at + lanes
-            own = load_scores(shares + row * width, tags, size)
+            own = load_scores(shares + row * width, tags, size, KIND)
             if done == 0:
-                total = carried(own + load_scores(end, tags, size), ending, amount)
+                total = carried(wide.add(own, load_scores(end, tags, size, KIND)), ending, amount)
             else:
-                total = tl.zeros((TAGS,), tl.float64)
+                total = tl.zeros((TAGS,), KIND)
                 for target in range(0, size, TAGS):
                     targets = target + lanes
-                    after = tl.load(flow + (row + 1) * size + targets, targets < size, 0.0)
-                    mass = load_scores(arriving + (row + 1) * width, targets, size)
-                    scores = own[None, :] + load_moves(moves_into, targets, tags, size)
-                    total += tl.sum(carried(scores, mass[:, None], after[:, None]), 0)
+                    after = tl.load(flow + (row + 1) * size + targets, targets < size, 0)
+                    mass = load_scores(arriving + (row + 1) * width, targets, size, KIND)
+                    moves = load_moves(moves_into, targets, tags, size, KIND)
+                    parts = carried(wide.add(own[None, :], moves), mass[:, None], after[:, None])
+                    total = wide.add(total, wide.sum_along(parts, 0))
+                total = wide.add(total, wide.widen(wide.rounded(total) * lost, KIND))
+            held = wide.add(held, wide.sum_along(total, 0))
             cells = row * size + tags
             if seeds is not None:
-                total += tl.load(seeds + cells, tags < size, 0.0)
+                total = wide.add(total, wide.load(seeds + cells, tags < size, 0.0, KIND))
             tl.store(flow + cells, total, tags < size)
             if gold is not None:
-                total -= tl.where(tags == tl.load(gold + row), amount, 0.0)
-                tl.store(excess + cells, total.to(excess.dtype.element_ty), tags < size)
+                rest = wide.subtract(total, tl.where(tags == tl.load(gold + row), amount, 0))
+                tl.store(
+                    excess + cells, wide.rounded(rest).to(excess.dtype.element_ty), tags < size
+                )
         tl.debug_barrier()
 
 
@@ -85,23 +96,27 @@ def count_moves(
     group = tl.program_id(0).to(tl.int64)
     sources = tl.program_id(1) * TAGS + tl.arange(0, TAGS)
     tags = tl.program_id(2) * TAGS + tl.arange(0, TAGS)
-    moves = load_moves(transitions, sources, tags, size)
-    total = tl.zeros((TAGS, TAGS), tl.float64)
+    KIND: tl.constexpr = flow.dtype.element_ty
+    moves = load_moves(transitions, sources, tags, size, KIND)
+    total = tl.zeros((TAGS, TAGS), KIND)
     for sequence in range(group, sequences, tl.num_programs(0)):
         for row in range(tl.load(offsets + sequence) + 1, tl.load(offsets + sequence + 1)):
-            scores = load_scores(shares + (row - 1) * width, sources, size)[:, None] + moves
-            mass = load_scores(arriving + row * width, tags, size)
-            after = tl.load(flow + row * size + tags, tags < size, 0.0)
-            moved = tl.where(scores == -float("inf"), 0.0, after[None, :])
+            before = load_scores(shares + (row - 1) * width, sources, size, KIND)
+            scores = wide.add(before[:, None], moves)
+            mass = load_scores(arriving + row * width, tags, size, KIND)
+            after = tl.load(flow + row * size + tags, tags < size, 0)
+            moved = tl.where(wide.rounded(scores) == -float("inf"), 0, after[None, :])
             if factors is not None:
-                moved *= tl.load(factors + (row - 1) * size + sources, sources < size, 0.0)[:, None]
-            total += carried(scores, mass[None, :], moved)
+                factor = wide.load(factors + (row - 1) * size + sources, sources < size, 0.0, KIND)
+                moved = wide.multiply(moved, factor[:, None])
+            total = wide.add(total, carried(scores, mass[None, :], moved))
             if gold is not None:
                 left, entered = sources == tl.load(gold + row - 1), tags == tl.load(gold + row)
-                amount = tl.load(amounts + sequence).to(tl.float64)
-                total -= tl.where(left[:, None] & entered[None, :], amount, 0.0)
+                amount = wide.widen(tl.load(amounts + sequence), KIND)
+                total = wide.subtract(total, tl.where(left[:, None] & entered[None, :], amount, 0))
     cells = (group * size + sources[:, None]) * size + tags[None, :]
-    tl.store(counts + cells, total, (sources < size)[:, None] & (tags < size)[None, :])
+    inside = (sources < size)[:, None] & (tags < size)[None, :]
+    tl.store(counts + cells, wide.to_float64(total), inside)
 
 
 @triton.jit(do_not_specialize=["groups", "sequences", "size"])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nopad.gpu import wide
 from nopad.gpu.launch import device_offsets, launch
 from nopad.ops.crf.checks import check_paths_exist, check_same_lengths, check_tags
 from nopad.ops.crf.cpu.chain import padded_width
@@ -58,8 +59,9 @@ def loss(
     check_tags(to_host(tags), shape.offsets, len(start), unknown_tag)
     chain, tags = _chain(transitions, start, end, shape), like(tags, start)
     losses = emissions.new_empty(chain.sequences)
-    tables = _fill_lattices(chain, emissions, losses, tags, unknown_tag)
-    return losses, tables, losses.new_ones((len(tables), chain.sequences), dtype=torch.bool)
+    tables = _fill_lattices(chain, emissions, wide.kind_for(start), losses, tags, unknown_tag)
+    in_logs = losses.new_ones((len(tables), chain.sequences), dtype=torch.bool)
+    return losses, tables.view(torch.float64), in_logs
 
 
 def loss_backward(
@@ -78,6 +80,7 @@ def loss_backward(
     # The caller's tags may have changed since. They are only compared, and never index anything.
     chain, tags = _chain(transitions, start, end, shape), like(tags, start)
     amounts = d_losses.masked_fill(losses == math.inf, 0)
+    tables = tables.view(wide.kind_for(start))
     lattice = tables[0].unbind()
     if len(tables) == 1:
         d_emissions = start.new_empty((len(tags), chain.size))
@@ -88,14 +91,15 @@ def loss_backward(
     flow, gold_flow = _flow_back(chain, lattice, amounts), _flow_back(chain, fitting, amounts)
     counts = _count_moves(chain, lattice, flow, needs_transitions)
     counts -= _count_moves(chain, fitting, gold_flow, needs_transitions)
-    return _gradients(chain, flow - gold_flow, counts)
+    return _gradients(chain, wide.as_float64(flow) - wide.as_float64(gold_flow), counts)
 
 
 def marginals(
     emissions: Tensor, transitions: Tensor, start: Tensor, end: Tensor, shape: Shape
 ) -> Tensor:
-    _, flow, log_z = _posterior(_chain(transitions, start, end, shape), emissions)
-    result = flow.to(emissions.dtype)
+    chain = _chain(transitions, start, end, shape)
+    _, flow, log_z = _posterior(chain, emissions, wide.kind_for(start))
+    result = wide.as_float64(flow).to(emissions.dtype)
     check_paths_exist(
         "crf_marginals", to_host(log_z), emissions, shape.offsets, transitions, start, end
     )
@@ -113,7 +117,7 @@ def marginals_backward(
 ) -> tuple[Tensor, ...]:
     """Each gradient is the covariance of a count with a path's total of `d_marginals`."""
     chain = _chain(transitions, start, end, shape)
-    lattice, flow, log_z = _posterior(chain, emissions)
+    lattice, flow, log_z = _posterior(chain, emissions, torch.float64)
     rewards = d_marginals - (flow * d_marginals).sum(1, keepdim=True)
     earlier = torch.zeros_like(flow)
     args = earlier, rewards, *lattice, transitions, chain.offsets, chain.size, lattice[0].shape[1]
@@ -147,21 +151,24 @@ def _chain(transitions: Tensor, start: Tensor, end: Tensor, shape: Shape) -> _Ch
 def _fill_lattices(
     chain: _Chain,
     emissions: Tensor,
+    kind: torch.dtype,
     results: Tensor,
     gold: Tensor | None = None,
     unknown_tag: int | None = None,
 ) -> Tensor:
     rows, width, partial = len(emissions), padded_width(chain.size), unknown_tag is not None
-    tables = emissions.new_empty((1 + partial, 2, rows, width), dtype=torch.float64)
+    tables = emissions.new_empty((1 + partial, 2, rows, width), dtype=kind)
     args = emissions, *chain, tables, results, gold, rows, chain.size, width, unknown_tag or 0
     launch(fill_lattices, (chain.sequences,), *args, PARTIAL=partial, **chain.tile)
     return tables
 
 
-def _posterior(chain: _Chain, emissions: Tensor) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
+def _posterior(
+    chain: _Chain, emissions: Tensor, kind: torch.dtype
+) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
     """The lattice, the marginals and log Z."""
     log_z = emissions.new_empty(chain.sequences, dtype=torch.float64)
-    lattice = _fill_lattices(chain, emissions, log_z)[0].unbind()
+    lattice = _fill_lattices(chain, emissions, kind, log_z)[0].unbind()
     return lattice, _flow_back(chain, lattice, torch.ones_like(log_z)), log_z
 
 
@@ -196,7 +203,7 @@ def _count_moves(
     """`(groups, size, size)` counts, with no groups unless they are needed."""
     size, tiles = chain.size, -(-chain.size // _SMALL_TILE)
     groups = min(chain.sequences, max(1, _MOST_COUNTS // size**2)) if needed else 0
-    counts = flow.new_empty((groups, size, size))
+    counts = flow.new_empty((groups, size, size), dtype=torch.float64)
     args = counts, flow, *lattice, chain.transitions, chain.offsets, factors, gold, amounts
     sizes = chain.sequences, size, lattice[0].shape[1]
     launch(count_moves, (groups, tiles, tiles), *args, *sizes, TAGS=_SMALL_TILE, num_warps=8)

@@ -42,17 +42,19 @@ def best_paths(
     for row in range(first, last):
         for at in range(0, size, TAGS):
             tags = at + lanes
-            own = load_scores(emissions + row * size, tags, size)
+            own = load_scores(emissions + row * size, tags, size, tl.float64)
             if row == first:
-                best = load_scores(start, tags, size)
+                best = load_scores(start, tags, size, tl.float64)
             else:
                 best, chosen = (
                     tl.full((TAGS,), -float("inf"), tl.float64),
                     tl.zeros((TAGS,), tl.int32),
                 )
                 for source in range(0, size, TAGS):
-                    before = load_scores(recent + (row - 1) % 2 * size, source + lanes, size)
-                    moves = load_moves(transitions, source + lanes, tags, size)
+                    before = load_scores(
+                        recent + (row - 1) % 2 * size, source + lanes, size, tl.float64
+                    )
+                    moves = load_moves(transitions, source + lanes, tags, size, tl.float64)
                     best, chosen = _keep_best(best, chosen, before[:, None] + moves, source)
                 tl.store(origins + row * size + tags, chosen, tags < size)
             tl.store(recent + row % 2 * size + tags, best + own, tags < size)
@@ -60,8 +62,10 @@ def best_paths(
 
     score, tag = tl.full((), -float("inf"), tl.float64), tl.zeros((), tl.int32)
     for at in range(0, size, TAGS):
-        so_far = load_scores(recent + (last - 1) % 2 * size, at + lanes, size)
-        score, tag = _keep_best(score, tag, so_far + load_scores(end, at + lanes, size), at)
+        so_far = load_scores(recent + (last - 1) % 2 * size, at + lanes, size, tl.float64)
+        score, tag = _keep_best(
+            score, tag, so_far + load_scores(end, at + lanes, size, tl.float64), at
+        )
     tl.store(path_scores + sequence, score)
     for done in range(1, last - first):
         tl.store(path + last - done, tag.to(tl.int64))

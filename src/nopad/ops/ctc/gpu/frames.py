@@ -10,6 +10,8 @@ one for each label, so the slots of a repeated class hold the same number.
 import triton
 import triton.language as tl
 
+from nopad.gpu import wide
+
 
 @triton.jit(do_not_specialize=["rows", "classes"])
 def fill_norms(
@@ -17,6 +19,7 @@ def fill_norms(
     norms: tl.tensor,
     rows: tl.int64,
     classes: tl.int64,
+    PAIRED: tl.constexpr,
     FRAMES: tl.constexpr,
     CLASSES: tl.constexpr,
 ) -> None:
@@ -30,13 +33,15 @@ def fill_norms(
     top = tl.max(tops, 1)
     shift = tl.where(top == -float("inf"), 0.0, top)
     # In float32, the small terms beside a confident frame's 1 would be lost.
-    sums = tl.zeros((FRAMES, CLASSES), tl.float64)
+    KIND: tl.constexpr = tl.int64 if PAIRED else tl.float64
+    sums = tl.zeros((FRAMES, CLASSES), KIND)
     for at in range(0, classes, CLASSES):
         scores = tl.load(tile + at, exists[:, None] & (at + lanes < classes), -float("inf"))
-        sums += tl.exp(scores - shift[:, None]).to(tl.float64)
-    total = tl.sum(sums, 1)
+        sums = wide.add(sums, wide.widen(tl.exp(scores - shift[:, None]), KIND))
+    total = wide.sum_along(sums, 1)
+    log_sum = tl.where(wide.rounded(total) == 0, 0, wide.log(total))
     tl.store(norms + 2 * frames, shift.to(tl.float64), exists)
-    tl.store(norms + 2 * frames + 1, tl.log(tl.where(total == 0, 1.0, total)), exists)
+    tl.store(norms + 2 * frames + 1, wide.to_float64(log_sum), exists)
 
 
 @triton.jit
@@ -89,7 +94,7 @@ def fill_occupancy(
     labels += first_label
     trails += tl.load(trail_offsets + sequence)
     total = tl.load(totals + sequence)
-    loss = tl.abs(total.to(dtype))  # it may overflow float32
+    loss = tl.abs(wide.rounded(total).to(dtype))  # it may overflow float32
     finite = loss < float("inf")
 
     for first in range(tl.program_id(1) * FRAMES, length, tl.num_programs(1) * FRAMES):
@@ -101,17 +106,18 @@ def fill_occupancy(
             at = first_slot + tl.arange(0, SLOTS)
             wanted = _classes_of(at, labels, size, slots, classes, blank)
             in_use = finite & (first_slot < _slots_in_use(size, slots, classes))
-            in_slots, in_labels = tl.zeros((FRAMES, SLOTS), dtype), tl.zeros((FRAMES,), tl.float64)
+            in_slots, in_labels = tl.zeros((FRAMES, SLOTS), dtype), tl.zeros((FRAMES,), dtype)
             for first_place in range(0, tl.where(in_use, size, 0), LABELS):
                 places = first_place + tl.arange(0, LABELS)
                 cells = trails + steps[:, None] * size + places[None, :]
                 inside = exists[:, None] & (places < size)[None, :]
-                paths = tl.load(cells, inside, -float("inf")) + tl.load(
-                    cells + trail_size, inside, 0.0
-                )
+                so_far = wide.load(cells, inside, -float("inf"), total.dtype)
+                paths = wide.add(so_far, tl.load(cells + trail_size, inside, 0))
                 # The bound bites only when the total is too large to be exact.
-                shares = tl.exp(tl.minimum(paths - total, 0.0).to(dtype))
-                in_labels += tl.sum(shares.to(tl.float64), 1)
+                shares = tl.exp(
+                    tl.minimum(wide.rounded(wide.subtract(paths, total)), 0.0).to(dtype)
+                )
+                in_labels += tl.sum(shares, 1)
                 # A product with zeros and ones adds up each class in a fixed order, unlike atomics.
                 own = tl.load(labels + places, places < size, -1)
                 matches = (own[:, None] == wanted[None, :]).to(dtype)
@@ -119,7 +125,7 @@ def fill_occupancy(
                     shares, matches, in_slots, input_precision="ieee", out_dtype=dtype
                 )
             # The blanks hold the rest, which is why they leave no trail.
-            in_blanks = tl.maximum(1 - in_labels, 0.0).to(dtype)
+            in_blanks = tl.maximum(1 - in_labels, 0.0)
             tl.store(
                 occupancy + frames[:, None] * slots + at[None, :],
                 tl.where((wanted == blank)[None, :], in_blanks[:, None], in_slots),
@@ -159,7 +165,7 @@ def fill_gradient(
         log_sum = tl.load(norms + 2 * frames + 1, exists, 0.0)
         finite = log_sum < float("inf")
         # If the loss is not finite, this is 0 or NaN, as the gradient is.
-        scale = tl.exp(-log_sum).to(dtype)
+        scale = tl.exp(-log_sum.to(dtype))
         for at in range(0, classes, CLASSES):
             inside = exists & (at + lanes < classes)
             dense = tl.zeros((FRAMES, CLASSES), dtype)

@@ -1,11 +1,13 @@
 """The CTC loss, its gradient and best-path decoding. The arguments are the CPU back end's."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nopad.gpu import wide
 from nopad.gpu.launch import device_copy, device_offsets, launch
 from nopad.ops.ctc.checks import as_slots, check_labels
 from nopad.ops.ctc.gpu.frames import fill_gradient, fill_norms, fill_occupancy
@@ -51,12 +53,14 @@ def forward(
     trail_offsets = device_copy(trail_bounds, device)
     norms = _frame_norms(logits) if normalize else logits.new_zeros((rows, 2), dtype=torch.float64)
     losses, occupancy = logits.new_empty(count), logits.new_empty((rows, slots))
-    states, edges = norms.new_empty((3 + segments, 2, all_pairs)), norms.new_empty((2, 2, rows))
-    results = norms.new_empty((2, trail_size)), trail_offsets, norms.new_empty(count)
+    table = partial(logits.new_empty, dtype=wide.kind_for(logits))
+    states, edges = table((3 + segments, 2, all_pairs)), table((2, 2, rows))
+    results = table((2, trail_size)), trail_offsets, table(count)
+    narrow_norms = norms.to(logits.dtype)  # so that no step converts a float64
     pairs = next((block for block in _PAIR_BLOCKS if block >= most_pairs), _PAIR_BLOCKS[-1])
 
     def run_sweep(index: int, directions: int) -> None:
-        arrays = logits, norms, *batch, states, edges, *results, losses
+        arrays = logits, narrow_norms, *batch, states, edges, *results, losses
         numbers = rows, classes, blank, all_pairs, trail_size, segment, index, int(zero_infinity)
         launch(
             sweep, (count, directions), *arrays, *numbers, PAIRS=pairs, num_warps=-(-pairs // 32)
@@ -98,7 +102,7 @@ def backward(
 
 def _cut(frames: HostArray, trail_widths: HostArray) -> tuple[int, int]:
     """The length of a segment, and how many the longest sequence has."""
-    longest, cells = int(frames.max(initial=1)), _WORKSPACE_BYTES // 16  # a float64 each way
+    longest, cells = int(frames.max(initial=1)), _WORKSPACE_BYTES // 16  # a wide number each way
     if frames @ trail_widths <= cells:
         return longest, 1
     # Below the square root, checkpoints would outweigh the trail that they save.
@@ -109,7 +113,8 @@ def _cut(frames: HostArray, trail_widths: HostArray) -> tuple[int, int]:
 def _frame_norms(logits: Tensor) -> Tensor:
     rows, classes = logits.shape
     norms, tile = logits.new_empty((rows, 2), dtype=torch.float64), _score_tile(classes)
-    launch(fill_norms, (-(-rows // tile["FRAMES"]),), logits, norms, rows, classes, **tile)
+    grid, is_paired = (-(-rows // tile["FRAMES"]),), wide.kind_for(logits) != norms.dtype
+    launch(fill_norms, grid, logits, norms, rows, classes, PAIRED=is_paired, **tile)
     return norms
 
 

@@ -1,4 +1,4 @@
-"""The forward and backward recursions, in float64 log space.
+"""The forward and backward recursions, in log space and in wide numbers.
 
 As on the CPU, L labels make L + 1 pairs of states: label i, and the blank before it. The backward
 recursion is the forward one on reversed frames and labels, so one kernel runs both, side by side.
@@ -10,13 +10,7 @@ behind at each frame, which is all that the next block needs of it.
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def _plus(top: tl.tensor, factor: tl.tensor, other: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """`exp(top) * factor + exp(other)`, as a new top and factor. NaN goes into the factor."""
-    ratio = tl.exp(tl.where(top == other, 0.0, -tl.abs(top - other)))
-    leads = top >= other
-    return tl.where(leads, top, other), tl.where(leads, factor + ratio, factor * ratio + 1)
+from nopad.gpu import wide
 
 
 @triton.jit
@@ -40,9 +34,13 @@ def _read_frame(
 
 
 @triton.jit
-def _emission(score: tl.tensor, shift: tl.tensor, log_sum: tl.tensor) -> tl.tensor:
-    emission = score.to(tl.float64) - shift - log_sum
-    return tl.where(emission == float("inf"), float("nan"), emission)
+def _emission(
+    score: tl.tensor, shift: tl.tensor, log_sum: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
+    emission = wide.subtract(wide.widen(score, KIND), wide.widen(shift, KIND))
+    emission = wide.subtract(emission, wide.widen(log_sum, KIND))
+    is_endless = wide.rounded(emission) == float("inf")
+    return tl.where(is_endless, wide.full((), float("nan"), KIND), emission)
 
 
 @triton.jit(
@@ -86,6 +84,7 @@ def sweep(
     two rows that the blocks take turns on. `trails` is `(2, trail_size)`, and gets the labels'
     states at each frame; only the forward ones include that frame's emission.
     """
+    KIND: tl.constexpr = states.dtype.element_ty
     sequence, direction = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     begin, first_label = tl.load(offsets + sequence), tl.load(label_offsets + sequence)
     frames = tl.load(offsets + sequence + 1) - begin
@@ -113,11 +112,11 @@ def sweep(
         own = tl.load(labels + places, pairs < size, -1)
         skips = own != tl.load(labels + places - stride, (pairs > 0) & (pairs < size), -1)
         if resumes:
-            in_blank = tl.load(source + pairs, pairs <= size, -float("inf"))
-            in_label = tl.load(source + all_pairs + pairs, pairs <= size, -float("inf"))
+            in_blank = wide.load(source + pairs, pairs <= size, -float("inf"), KIND)
+            in_label = wide.load(source + all_pairs + pairs, pairs <= size, -float("inf"), KIND)
         else:
-            in_label = tl.full((PAIRS,), -float("inf"), tl.float64)
-            in_blank = tl.where(pairs == 0, 0.0, in_label)
+            in_label = wide.full((PAIRS,), -float("inf"), KIND)
+            in_blank = tl.where(pairs == 0, 0, in_label)
         edge_in = edges + (2 * direction + block % 2) * rows + begin
         edge_out = edges + (2 * direction + 1 - block % 2) * rows + begin + 0 * lanes
         ahead = _read_frame(logits, norms, begin + first_step, steps > 0, classes, blank, own)
@@ -127,31 +126,29 @@ def sweep(
             # Reading a frame ahead hides the wait for memory behind this frame's arithmetic.
             more = done + 1 < steps
             ahead = _read_frame(logits, norms, begin + step + stride, more, classes, blank, own)
-            edge = tl.load(edge_in + step, block > 0, -float("inf"))
+            edge = wide.load(edge_in + step, block > 0, -float("inf"), KIND)
             tl.store(edge_out + step, in_label, (lanes == PAIRS - 1) & (pairs < size))
             neighbour = tl.where(lanes > 0, tl.gather(in_label, tl.maximum(lanes - 1, 0), 0), edge)
 
-            top, factor = _plus(in_blank, 1.0, neighbour)
-            label_top, label_factor = _plus(
-                tl.where(skips, top, in_blank), tl.where(skips, factor, 1.0), in_label
-            )
-            arriving = label_top + tl.log(label_factor)
-            in_blank = top + tl.log(factor) + _emission(blank_score, shift, log_sum)
-            in_label = arriving + _emission(label_score, shift, log_sum)
+            crossing = wide.add_logs(in_blank, neighbour)
+            arriving = wide.add_logs(tl.where(skips, crossing, in_blank), in_label)
+            in_blank = wide.add(crossing, _emission(blank_score, shift, log_sum, KIND))
+            in_label = wide.add(arriving, _emission(label_score, shift, log_sum, KIND))
             left = tl.where(forward, in_label, arriving)
             tl.store(trail + step * size + places, left, pairs < trail_width)
         tl.store(target + pairs, in_blank, pairs <= size)
         tl.store(target + all_pairs + pairs, in_label, pairs <= size)
         # A state never loses a NaN, though it may be too late to hand it to the last one.
-        nan_count += ((in_blank != in_blank) | (in_label != in_label)).to(tl.int32)
+        either = wide.rounded(in_blank) + wide.rounded(in_label)
+        nan_count += (either != either).to(tl.int32)
         tl.debug_barrier()
 
     if forward & holds_end:
-        last_label = tl.load(target + all_pairs + size - 1, size > 0, -float("inf"))
-        end_top, end_factor = _plus(tl.load(target + size), 1.0, last_label)
-        total = tl.where(tl.max(nan_count) > 0, float("nan"), end_top + tl.log(end_factor))
+        last_label = wide.load(target + all_pairs + size - 1, size > 0, -float("inf"), KIND)
+        total = wide.add_logs(tl.load(target + size), last_label)
+        total = tl.where(tl.max(nan_count) > 0, wide.full((), float("nan"), KIND), total)
         tl.store(totals + sequence, total)
-        loss = (0 - total).to(losses.dtype.element_ty)
+        loss = (0 - wide.rounded(total)).to(losses.dtype.element_ty)
         tl.store(
             losses + sequence, tl.where((zero_infinity != 0) & (loss == float("inf")), 0, loss)
         )
