@@ -46,8 +46,8 @@ def install_packages(requirements: list[str]) -> None:
     platforms.append("--platform=manylinux2014_aarch64")
     wheels = ["--only-binary=:all:", f"--python-version={VERSION}", *platforms]
     pins = f"--constraint={PROJECT / os.environ.get('CONSTRAINTS', 'constraints.txt')}"
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", pins]
-    subprocess.check_call([*pip, f"--target={PACKAGES}", *wheels, *requirements])
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-compile", "--no-warn-conflicts"]
+    subprocess.check_call([*pip, pins, f"--target={PACKAGES}", *wheels, *requirements])
 
 
 def build() -> None:
