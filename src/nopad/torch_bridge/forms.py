@@ -123,7 +123,8 @@ def may_train(*arrays: object, later: bool = False) -> bool:
     for array in arrays:
         if getattr(array, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
             return True
-    return is_jit_tracing() or (later and is_exporting())
+    torch = sys.modules.get("torch")
+    return is_jit_tracing() or (later and torch is not None and torch.compiler.is_exporting())
 
 
 def provided(holds: Any, array: Any, error: type[Exception], message: str) -> Any:
