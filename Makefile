@@ -21,8 +21,15 @@ docs: .venv/has-docs
 	$(BIN)/python -m docs.site.build
 
 # Either variable, if set, slows the peers' BLAS. ROWS picks rows by the start of their names.
-bench: .venv/has-bench
+bench: .venv/peers
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ROWS)
+
+# No extra can hold these: OpenVINO requires a package that reports its use, and pyctcdecode an old
+# NumPy. kenlm is compiled here; where that fails, pyctcdecode takes no part in rows with a model.
+.venv/peers: .venv/has-bench
+	$(BIN)/python -m pip install --quiet --no-deps openvino pyctcdecode pygtrie
+	-$(BIN)/python -m pip install --quiet kenlm
+	touch $@
 
 gpu: .venv/has-dev .venv/has-bench
 	$(BIN)/nopad info --check

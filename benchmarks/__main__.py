@@ -6,17 +6,18 @@ Exits with 1 if a row is wrong. The last line names the rows that are short of t
 import argparse
 import sys
 import warnings
-from pathlib import Path
+from fnmatch import fnmatch
 
 import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
 import nopad
-from benchmarks import limits, report, without_torch
-from benchmarks.contest import error, measure
+from benchmarks import chart, limits, report, without_torch
+from benchmarks.contest import error, errors, measure
 from benchmarks.operators import (
     bag,
+    calls,
     crf,
     ctc,
     decoding,
@@ -48,14 +49,18 @@ ROWS = {
             bag,
             dot,
             pool,
+            calls,
         )
         for name, row in family.ROWS.items()
     },
     "cuda": rnn.GPU_ROWS | ctc.GPU_ROWS | transducer.GPU_ROWS | crf.GPU_ROWS,
 }
+# These take minutes, and tell little that the other rows do not. They run when they are named.
+ON_REQUEST = "encoder-768-*", "encoder-*-passages"
 
 
-def run(name, row, args, process):
+def build(name, row, args):
+    """The row's contest, once nopad's result is known to be right."""
     threads = row.threads or args.threads
     torch.manual_seed(args.seed)
     torch.set_num_threads(threads)
@@ -66,34 +71,57 @@ def run(name, row, args, process):
         difference = (contest.judge or error)(contest.ours(), contest.expected)
     if not difference <= contest.tolerance:
         sys.exit(f"{name} is wrong: its error is {difference:.1e}, above {contest.tolerance:.0e}.")
+    return contest
 
-    others = {}
+
+def check(name, contest):
+    found = errors(contest)
+    shown = (f"{peer} {found[peer]:.0e}" if peer in found else peer for peer in contest.peers)
+    print(f"{name}: {'; '.join(shown)}", flush=True)
+    # A row with a judge holds only nopad to its tolerance: a peer may be the less exact.
+    wrong = [peer for peer, it in found.items() if not it <= contest.tolerance]
+    if wrong and not contest.judge:
+        sys.exit(f"{name}: {wrong[0]} computes something else.")
+
+
+def run(name, row, args, process):
+    contest, threads, others = build(name, row, args), row.threads or args.threads, {}
     if args.device == "cpu" and (limit := limits.timer(contest)):
         others["limit"] = limit
     if contest.is_numpy:
         others["without torch"] = process.timer(contest.ours, threads)
     with threadpool_limits(threads, "blas"):
         seconds = measure(contest, others, torch.get_device_module(args.device).synchronize)
-    peer = min(contest.peers, key=seconds.get, default=None)
+    peer = min(contest.peers.keys() & seconds, key=seconds.get, default=None)
     return report.Result(name, row.target, peer, seconds)
+
+
+def is_chosen(name, prefixes):
+    if prefixes:
+        return name.startswith(tuple(prefixes))
+    return not any(fnmatch(name, pattern) for pattern in ON_REQUEST)
 
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("prefixes", nargs="*", default=[""], help="run the rows that start so")
+    parser.add_argument("prefixes", nargs="*", help="run the rows that start so")
     parser.add_argument("--device", choices=ROWS, default="cpu")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--chart", metavar="FILE", type=Path, help="also draw them in a new file")
+    then = parser.add_mutually_exclusive_group()
+    then.add_argument("--chart", metavar="FILE", type=chart.new_image, help="also draw a new file")
+    then.add_argument("--check", action="store_true", help="time nothing: print the peers' errors")
     args = parser.parse_args()
-    rows = {n: row for n, row in ROWS[args.device].items() if n.startswith(tuple(args.prefixes))}
+    rows = {name: row for name, row in ROWS[args.device].items() if is_chosen(name, args.prefixes)}
     if not rows:
         parser.error(f"no row starts with {' or '.join(args.prefixes)}")
-    if (file := args.chart) and (file.exists() or not file.suffix or not file.parent.is_dir()):
-        parser.error(f"--chart must name a new .svg or .png in a folder that exists, but is {file}")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU")
     warnings.filterwarnings("ignore", "Sparse")
+    if args.check:
+        for name, row in rows.items():
+            check(name, build(name, row, args))
+        return
 
     results = []
     print(report.HEADER)
@@ -104,9 +132,9 @@ def main():
     results = [result for result in results if result.peer]
     short = [f"{each.name} ({each.target}x)" for each in results if each.ratio < each.target]
     print(f"\nShort of their targets: {', '.join(short) or 'none'}.")
-    if args.chart:
+    if args.chart and (drawn := chart.read_table("\n".join([report.HEADER, *map(str, results)]))):
         where = f"{args.threads} CPU threads" if args.device == "cpu" else "the GPU"
-        report.draw(results, f"nopad's speed-up over the fastest peer, on {where}", args.chart)
+        chart.draw(drawn, where, args.chart)
 
 
 if __name__ == "__main__":

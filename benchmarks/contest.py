@@ -9,6 +9,8 @@ import numpy as np
 import scipy.sparse
 
 ROUNDS, SECONDS_PER_ROUND = 5, 0.1
+_FEWEST_ROUNDS, _SECONDS_PER_ROW = 3, 5  # slow calls get fewer rounds
+_FINALISTS, _HOPELESS = 3, 1.3  # the most peers in the rounds, and how far behind one may start
 
 
 @dataclass
@@ -56,9 +58,19 @@ def error(got, expected):
     )
 
 
-def one_round(call, wait=lambda: None):
+def errors(contest):
+    """By name, the error of each peer whose result can be compared. All are called."""
+    found, judge = {}, contest.judge or error
+    for name, peer in contest.peers.items():
+        result = peer()
+        if as_ours := contest.layouts.get(name, lambda result: result):
+            found[name] = judge(as_ours(result), contest.expected)
+    return found
+
+
+def one_round(call, wait=lambda: None, seconds=SECONDS_PER_ROUND):
     """The median seconds of some calls. `wait` returns once a device has finished."""
-    times, end = [], time.perf_counter() + SECONDS_PER_ROUND
+    times, end = [], time.perf_counter() + seconds
     while (start := time.perf_counter()) < end:
         call()
         wait()
@@ -76,20 +88,38 @@ def settle():
             return
 
 
+def _medians(timers, most_rounds=ROUNDS):
+    rounds, end = [], time.perf_counter() + _SECONDS_PER_ROW
+    while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < most_rounds and time.perf_counter() < end):
+        rounds.append([timer() for timer in timers.values()])
+    return dict(zip(timers, np.median(rounds, axis=0).tolist(), strict=True))
+
+
+def interleaved(calls, rounds=ROUNDS):
+    """Median seconds by name, over rounds in which each call has a turn."""
+    return _medians({name: partial(one_round, call) for name, call in calls.items()}, rounds)
+
+
+def finalists(peers, wait):
+    """The names of the fastest peers, after short heats. A hopeless one drops out in the first."""
+    best = dict.fromkeys(peers, np.inf)
+    for margin in (4, _HOPELESS):
+        if len(best) < 2:
+            break
+        for name in best:
+            if best[name] == np.inf:
+                peers[name]()  # which may compile, or allocate
+                wait()
+            best[name] = min(best[name], one_round(peers[name], wait, SECONDS_PER_ROUND / 3))
+        best = {name: it for name, it in best.items() if it <= margin * min(best.values())}
+    return sorted(best, key=best.get)[:_FINALISTS]
+
+
 def measure(contest, others, wait):
-    """Median seconds by name, over interleaved rounds. A hopeless peer drops out early.
+    """Median seconds of nopad and of the fastest peers, by name, over interleaved rounds.
 
     Each of `others` times one round of something else that must share the machine's mood.
     """
-    calls = {"nopad": contest.ours, **contest.peers}
-    timers = {name: partial(one_round, call, wait) for name, call in calls.items()} | others
-    rounds = {name: [] for name in timers}
-    for finished in range(1, ROUNDS + 1):
-        for name, timer in timers.items():
-            rounds[name].append(timer())
-        if finished == 2 and contest.peers:
-            fastest = min(min(rounds[name]) for name in contest.peers)
-            for name in contest.peers:
-                if min(rounds[name]) > 3 * fastest:
-                    del timers[name]
-    return {name: float(np.median(times)) for name, times in rounds.items()}
+    calls = {"nopad": contest.ours}
+    calls |= {name: contest.peers[name] for name in finalists(contest.peers, wait)}
+    return _medians({name: partial(one_round, call, wait) for name, call in calls.items()} | others)

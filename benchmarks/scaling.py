@@ -1,24 +1,28 @@
 """Show that time and memory follow the rows that exist, and that long training leaks nothing.
 
-Each measurement has a process of its own. Memory is what the work adds to that process's peak
+Each measurement has a process of its own. Memory is the most that the work adds to that process's
 resident size, once the inputs exist.
 """
 
 import argparse
+import ctypes
+import mmap
 import multiprocessing
 import resource
 import sys
 import timeit
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import numpy as np
+import psutil
 
 import nopad
+from benchmarks.scaled import CLASSES, VOCABULARY, WIDTH, WORK, frozen_rnn, rnn
 from nopad import Ragged
 
-WIDTH, CLASSES, VOCABULARY, LENGTH = 64, 32, 1000, 50
-FAMILIES = ["rnn", "ctc", "crf", "take", "dot", "sequence"]
+LENGTH = 50
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
 
@@ -34,54 +38,26 @@ def isolated(function, *args):
         return process.submit(function, *args).result()
 
 
-def training_step(family, lengths):
-    """Build the inputs, and return a function that runs forward and backward."""
-    import torch
-
-    def floats(*shape):
-        return torch.randn(shape, requires_grad=True)
-
-    def ids(bound, lengths):
-        return Ragged.from_lengths(torch.randint(1, bound, (sum(lengths),)), lengths)
-
-    x = Ragged.from_lengths(floats(sum(lengths), WIDTH), lengths)
-    tags, labels = ids(WIDTH, lengths), ids(WIDTH, [length // 4 for length in lengths])
-    lstm, square = nopad.nn.LSTM(WIDTH, WIDTH), floats(WIDTH, WIDTH)
-    rows, pattern = len(x.values), torch.arange(0, WIDTH, 8)
-    sparse = torch.sparse_csr_tensor(
-        torch.arange(rows + 1) * len(pattern),
-        pattern.repeat(rows),
-        torch.ones(rows * len(pattern)),
-        (rows, WIDTH),
-        check_invariants=False,
-    )
-    forward, leaves = {
-        "rnn": (lambda: lstm(x)[0].values, [x.values, *lstm.parameters()]),
-        "ctc": (lambda: nopad.ctc_loss(x, labels), [x.values]),
-        "crf": (lambda: nopad.crf_loss(x, tags, square), [x.values, square]),
-        "take": (lambda: nopad.take(square, tags).values, [square]),
-        "dot": (lambda: nopad.dot(sparse, square), [square]),
-        "sequence": (lambda: nopad.sequence_softmax(x).values, [x.values]),
-    }[family]
-    return lambda: torch.autograd.grad(forward().sum(), leaves)
+def added_megabytes(run):
+    """The most memory that a call takes at once, whatever the process took and freed before."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # or the call would use freed pages, which are still resident
+    # Ballast lifts the process past its old peak, under which the call's memory would go unseen.
+    gap = 1e6 * peak_megabytes() - psutil.Process().memory_info().rss
+    with mmap.mmap(-1, max(int(gap), 0) + (1 << 20), mmap.MAP_PRIVATE) as ballast:
+        np.frombuffer(ballast, np.uint8).fill(1)
+        before = psutil.Process().memory_info().rss / 1e6
+        result = run()
+        after = max(peak_megabytes(), psutil.Process().memory_info().rss / 1e6)
+        del result
+        return after - before
 
 
-def inference(layers, lengths):
-    rng = np.random.default_rng(0)
-    names = [f"weight_{side}_l{layer}" for layer in range(layers) for side in ("ih", "hh")]
-    weights = {name: rng.standard_normal((4 * WIDTH, WIDTH), "f4") / WIDTH for name in names}
-    lstm = nopad.FrozenRNN("lstm", weights)
-    x = Ragged.from_lengths(rng.standard_normal((sum(lengths), WIDTH), "f4"), lengths)
-    return lambda: lstm(x)
-
-
-def measure(prepare, kind, lengths):
+def measure(prepare, lengths):
     """Return seconds and megabytes."""
-    prepare(kind, [LENGTH] * 20)()  # loads the kernels and starts the threads
-    run = prepare(kind, lengths)
-    before = peak_megabytes()
-    run()
-    megabytes = peak_megabytes() - before
+    prepare(np.full(20, LENGTH))()  # loads the kernels and starts the threads
+    run = prepare(np.array(lengths))
+    megabytes = added_megabytes(run)
     return min(timeit.repeat(run, number=1, repeat=3)), megabytes
 
 
@@ -107,12 +83,11 @@ def peaks_in_training(steps):
     return peaks
 
 
-def compile_kernels():
-    """The compiler's memory would hide the work's, so it runs in an earlier process."""
-    for family in FAMILIES:
-        training_step(family, [LENGTH] * 20)()
-    inference(1, [LENGTH] * 2000)()
-    peaks_in_training(1)
+def compile_kernels(work):
+    """The compiler's memory would count as the work's, so it runs in an earlier process."""
+    for prepare in work:
+        for count in (20, 2000):
+            prepare(np.full(count, LENGTH))()
 
 
 def print_table(title, header, rows):
@@ -121,46 +96,51 @@ def print_table(title, header, rows):
         print(f"| {' | '.join(row)} |", flush=True)
 
 
-def compared(family, first, second):
+def compared(prepare, first, second):
     (time_a, size_a), (time_b, size_b) = (
-        isolated(measure, training_step, family, lengths) for lengths in (first, second)
+        isolated(measure, prepare, lengths) for lengths in (first, second)
     )
     times = f"{1e3 * time_a:,.1f}", f"{1e3 * time_b:,.1f}", f"{time_b / time_a:.1f}"
-    sizes = f"{size_a:,.0f}", f"{size_b:,.0f}", f"{size_b / size_a:.1f}" if size_a else "-"
-    return family, *times, *sizes
+    sizes = f"{size_a:,.0f}", f"{size_b:,.0f}", f"{size_b / size_a:.1f}" if size_a >= 1 else "-"
+    return prepare.__name__, *times, *sizes
 
 
 def inference_row(layers, lengths):
-    _, megabytes = isolated(measure, inference, layers, lengths)
+    _, megabytes = isolated(measure, partial(frozen_rnn, layers=layers), lengths)
     outputs = 4 * WIDTH * (sum(lengths) + 2 * layers * len(lengths)) / 1e6  # y, h and c
     return str(layers), f"{sum(lengths):,}", f"{outputs:,.1f}", f"{megabytes:,.1f}"
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.scaling", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=WORK, help="these rows of the first table")
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--steps", type=int, default=10_000)
     args = parser.parse_args()
     batch = [LENGTH] * (args.rows // LENGTH)
-    header = ["Family", "A (ms)", "B (ms)", "B / A", "A (MB)", "B (MB)", "B / A"]
-    isolated(compile_kernels)
+    header = ["Work", "A (ms)", "B (ms)", "B / A", "A (MB)", "B (MB)", "B / A"]
+    work = [WORK[name] for name in args.only or WORK]
+    isolated(compile_kernels, work if args.only else [*work, frozen_rnn])
 
     print_table(
-        f"Forward and backward on {sum(batch):,} rows (A), and on ten times as many (B):",
+        f"Forward, and any backward, on {sum(batch):,} rows (A), and on ten times as many (B):",
         header,
-        (compared(family, batch, 10 * batch) for family in FAMILIES),
+        (compared(prepare, batch, 10 * batch) for prepare in work),
     )
+    if args.only:
+        return
     print_table(
         f"LSTM training on one sequence of {args.rows + 4:,} rows (A), "
         f"and on lengths [1, {args.rows}, 3] (B):",
         header,
-        [compared("rnn", [args.rows + 4], [1, args.rows, 3])],
+        [compared(rnn, [args.rows + 4], [1, args.rows, 3])],
     )
     print_table(
         "LSTM inference with FrozenRNN:",
         ["Layers", "Rows", "Outputs (MB)", "All memory (MB)"],
         (inference_row(layers, times * batch) for layers in (1, 3) for times in (1, 10)),
     )
+    isolated(peaks_in_training, 1)  # compiles
     print_table(
         "Training an embedding, an LSTM, pooling, CTC and a CRF, on a new shape at every step:",
         ["Steps", "Peak of the process (MB)"],

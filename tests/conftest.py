@@ -15,6 +15,8 @@ import nopad
 from nopad.cpu.runtime import call, threads
 from nopad.gpu import routing
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime would report its use
+
 HAS_TORCH = find_spec("torch") is not None
 if HAS_TORCH:
     import torch

@@ -30,6 +30,6 @@ def bag(rng, rows, width, count, train=False):
 
 
 ROWS = {
-    "bag-infer": row(1.0, bag, 2_000_000, 32, 256),
-    "bag-train": row(2.5, bag, 2_000_000, 32, 256, train=True),
+    "bag-infer": row(1.1, bag, 2_000_000, 32, 256),
+    "bag-train": row(3.5, bag, 2_000_000, 32, 256, train=True),
 }

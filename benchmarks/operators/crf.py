@@ -47,9 +47,9 @@ def crf(rng, count, size, decode=False, device="cpu"):
 
 # The target on the CPU; sequences, tags, and whether to decode.
 _WORKLOADS = {
-    "crf-train-17": (25, 32, 17, False),
-    "crf-train-128": (40, 32, 128, False),
-    "crf-decode-45": (55, 64, 45, True),
+    "crf-train-17": (40, 32, 17, False),
+    "crf-train-128": (50, 32, 128, False),
+    "crf-decode-45": (80, 64, 45, True),
 }
 ROWS = {name: row(target, crf, *shape) for name, (target, *shape) in _WORKLOADS.items()}
 GPU_ROWS = {name: row(20, crf, *shape, "cuda") for name, (_, *shape) in _WORKLOADS.items()}

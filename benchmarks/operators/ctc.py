@@ -35,10 +35,10 @@ def train(rng, draw_frames, draw_labels, count, classes, device="cpu"):
 
 # The target on the CPU; frames, labels, sequences and classes.
 _WORKLOADS = {
-    "ctc-ocr": (10, between(60, 150), between(10, 40), 64, 96),
-    "ctc-speech": (22, between(200, 800), between(40, 200), 32, 32),
-    "ctc-subword": (16, between(150, 400), between(20, 80), 16, 5000),
-    "ctc-long": (30, between(4000, 5000), between(700, 900), 2, 32),
+    "ctc-ocr": (12, between(60, 150), between(10, 40), 64, 96),
+    "ctc-speech": (30, between(200, 800), between(40, 200), 32, 32),
+    "ctc-subword": (20, between(150, 400), between(20, 80), 16, 5000),
+    "ctc-long": (40, between(4000, 5000), between(700, 900), 2, 32),
 }
 ROWS = {name: row(target, train, *shape) for name, (target, *shape) in _WORKLOADS.items()}
 GPU_ROWS = {name: row(2, train, *shape, "cuda") for name, (_, *shape) in _WORKLOADS.items()}

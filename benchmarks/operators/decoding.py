@@ -1,20 +1,13 @@
-"""From CTC scores to text, beside pyctcdecode on a pool of processes, with the same parameters.
+"""From CTC scores to text, beside flashlight and pyctcdecode. Language and speech are made up."""
 
-The language and the speech are made up. pyctcdecode pins NumPy below 2, so no extra can hold it:
-
-    pip install kenlm && pip install --no-deps pyctcdecode pygtrie
-"""
-
-import multiprocessing
 import string
 import tempfile
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
-import nopad
+from benchmarks import decoders
 from benchmarks.contest import Contest, row
 from nopad.compat.pyctcdecode import build_ctcdecoder
 from nopad.decoding import error_rate
@@ -63,20 +56,15 @@ def decode(rng, count, beam, *, has_model=True, hotwords=0, with_peer=True):
     language = _language(rng)
     texts = [_sentence(rng, *language) for _ in range(count)]
     logits = [_speech(rng, text) for text in texts]
-    options = {"beam_width": beam, "hotwords": language[0][1000 : 1000 + hotwords]}
-    # With no peer, the search must at least do as well as the best path.
-    expected, peers = build_ctcdecoder(LABELS).decode_batch(None, logits, 1, token_min_logp=0), {}
+    favoured = language[0][1000 : 1000 + hotwords]
     with tempfile.TemporaryDirectory() as folder:
         (arpa := Path(folder, "model.arpa")).write_text(_arpa(*language))
-        settings = LABELS, str(arpa) if has_model else None, None, 0.3, 1.0, -3.0
-        ours = partial(build_ctcdecoder(*settings).decode_batch, None, logits, **options)
-        if with_peer and find_spec("pyctcdecode") and find_spec("kenlm"):
-            import pyctcdecode
-
-            peer = pyctcdecode.build_ctcdecoder(*settings)
-            pool = multiprocessing.get_context("fork").Pool(nopad.get_num_threads())
-            peers["pyctcdecode"] = partial(peer.decode_batch, pool, logits, **options)
-            expected = peers["pyctcdecode"]()
+        model = str(arpa) if has_model else None
+        search = decoders.Search(LABELS, logits, beam, model, favoured, tokens=2)
+        ours, peers = decoders.ours(search), decoders.peers(search) if with_peer else {}
+    # Without pyctcdecode, whose search is the same, ours must at least do as well as the best path.
+    best_path = partial(build_ctcdecoder(LABELS).decode_batch, None, logits, 1, token_min_logp=0)
+    expected = peers.get("pyctcdecode", best_path)()
 
     def added_word_error(got, expected):
         return error_rate(got, texts).rate - error_rate(expected, texts).rate
@@ -85,8 +73,8 @@ def decode(rng, count, beam, *, has_model=True, hotwords=0, with_peer=True):
 
 
 ROWS = {
-    "decode-plain": row(20, decode, 64, 16, has_model=False),
-    "decode-model": row(20, decode, 64, 16),
-    "decode-model-100": row(20, decode, 64, 100),
-    "decode-hotwords": row(50, decode, 64, 16, hotwords=300),
+    "decode-plain": row(2, decode, 64, 16, has_model=False),
+    "decode-model": row(2, decode, 64, 16),
+    "decode-model-100": row(2, decode, 64, 100),
+    "decode-hotwords": row(150, decode, 64, 16, hotwords=300),
 }

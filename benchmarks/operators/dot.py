@@ -44,8 +44,8 @@ def csr_dense(rng, shape, density, width, transpose=False):
 
 
 ROWS = {
-    "dot-dense-csr": row(33, dense_csr, 256, 128, 1_000_000, 0.001),
-    "dot-csr-dense": row(1.4, csr_dense, (20_000, 100_000), 0.0005, 64),
+    "dot-dense-csr": row(45, dense_csr, 256, 128, 1_000_000, 0.001),
+    "dot-csr-dense": row(3.0, csr_dense, (20_000, 100_000), 0.0005, 64),
     "dot-csr-narrow": row(1.0, csr_dense, (20_000, 100_000), 0.0005, 17),
-    "dot-csrT-dense": row(4.0, csr_dense, (4_000, 1_000_000), 0.00005, 64, transpose=True),
+    "dot-csrT-dense": row(5.5, csr_dense, (4_000, 1_000_000), 0.00005, 64, transpose=True),
 }

@@ -1,10 +1,11 @@
-"""A step of training of transformers' BERT, with `unpad` and without."""
+"""A step of training of transformers' BERT, with `unpad`, and padded in buckets."""
 
 import copy
 
 import torch
 
 from benchmarks.contest import Contest, row
+from benchmarks.operators.buckets import bucketings
 from benchmarks.operators.inputs import between, gradients, text
 
 
@@ -21,16 +22,22 @@ def finetune(rng, draw, count, width=384):
     ids = torch.from_numpy(rng.integers(1, 2000, mask.shape)) * mask
     labels = (ids % 9).masked_fill(~mask, -100)
 
-    def step(model):
-        return lambda: gradients(model(ids, mask.long(), labels=labels).loss, *model.parameters())[
-            0
-        ]
+    def step(model, buckets):
+        parts = [(members, slice(lengths[members].max())) for members in buckets.members]
+        batches = [(ids[part], mask[part].long(), labels[part]) for part in parts]
 
-    ours, theirs = step(unpad(copy.deepcopy(padded))), step(padded)
-    return Contest(ours, theirs(), {"transformers": theirs})
+        def call():
+            loss = sum(model(x, real, labels=y).loss * real.sum() for x, real, y in batches)
+            return gradients(loss / mask.sum(), *model.parameters())[0]
+
+        return call
+
+    ways = bucketings(lengths.numpy())
+    peers = {buckets.label("transformers"): step(padded, buckets) for buckets in ways}
+    return Contest(step(unpad(copy.deepcopy(padded)), ways[0]), step(padded, ways[-1])(), peers)
 
 
 ROWS = {
-    "finetune-text": row(2.8, finetune, text, 32),
+    "finetune-text": row(1.2, finetune, text, 32),
     "finetune-equal": row(0.95, finetune, between(64, 64), 8),
 }

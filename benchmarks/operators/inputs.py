@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 
+import nopad.nn
+
 
 def text(rng, count):
     """Sentence lengths like those of web text: mean 17, long tail."""
@@ -32,3 +34,10 @@ def unpadded(padded, lengths):
 
 def gradients(loss, *leaves):
     return torch.autograd.grad(loss, leaves)
+
+
+def twins(name, *sizes, **options):
+    """Torch's module and ours, with the same weights."""
+    theirs, ours = (getattr(nn, name)(*sizes, **options) for nn in (torch.nn, nopad.nn))
+    ours.load_state_dict(theirs.state_dict())
+    return theirs, ours

@@ -25,6 +25,6 @@ def pool(rng, mode, count, width):
 
 
 ROWS = {
-    "pool-sum": row(0.9, pool, "sum", 2048, 128),
+    "pool-sum": row(1.0, pool, "sum", 2048, 128),
     "pool-max": row(20, pool, "max", 2048, 128),
 }

@@ -40,5 +40,5 @@ ROWS = {
     "take-rows": row(1.1, take, (100_000, 128), 0, 20_000),
     "take-middle": row(2.0, take, (32, 1024, 128), 1, 512),
     "take-last": row(3.0, take, (512, 4096), 1, 2048),
-    "take-embedding-train": row(2.3, embedding_train, 100_000, 128, 20_000),
+    "take-embedding-train": row(3.0, embedding_train, 100_000, 128, 20_000),
 }
