@@ -24,7 +24,7 @@ def listed(x: Ragged) -> list[Any]:
 @unless_compiled(lambda x: iter(listed(x)))
 def one_by_one(x: Ragged) -> Iterator[Any]:
     """In runs that double, so the first comes at once, and all take few backward nodes."""
-    first, count = 0, len(x)
+    first, count = 0, len(host_lod(x)[0]) - 1
     while first < count:
         last = min(2 * first + _FIRST_RUN, count)
         yield from listed(x if last - first == count else _run(x, first, last))
@@ -34,7 +34,7 @@ def one_by_one(x: Ragged) -> Iterator[Any]:
 @uncompiled
 def picked(x: Ragged, key: Any) -> Any:
     """Index the outermost level by an integer, a slice, a mask or a vector of integers."""
-    count = len(x)
+    count = len(host_lod(x)[0]) - 1
     if isinstance(key, slice):
         items = range(count)[key]
         if items.step == 1:
