@@ -171,6 +171,46 @@ def test_other_arguments_follow_their_tokens(family):
         assert_close(ours[0][mask == 1], theirs[0][mask == 1])
 
 
+DYNAMIC = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "is_packed"),
+    [
+        ("Llama", {"rope_parameters": DYNAMIC, "max_position_embeddings": 4}, False),
+        ("Llama", {"is_causal": False}, True),
+        ("Mistral", {"is_causal": False}, False),
+        ("Bert", {"is_causal": True}, False),
+        ("Bert", {"chunk_size_feed_forward": 7}, False),
+    ],
+)
+def test_options_that_follow_the_padded_layout(family, options, is_packed):
+    models, inputs = twins(family, **options), {name: x[1:] for name, x in batch().items()}
+    assert_close(*(model(**inputs)[0][inputs["attention_mask"] == 1] for model in models))
+    assert rows_seen(models[0], inputs) == (9 if is_packed else 21)
+
+
+@pytest.mark.parametrize("summary", ["last", "mean"])
+def test_a_summary_that_ignores_the_mask_reads_the_same_padding(summary):
+    models = twins("Electra", "ForMultipleChoice", summary_type=summary)
+    assert_same_training(models, labelled(head="ForMultipleChoice"))
+    models = twins("GPT2", "DoubleHeadsModel", summary_type=summary)
+    assert_close(*(model(**batch()).mc_logits for model in models))
+
+
+@pytest.mark.parametrize("family", ["Roberta", "Llama"])
+def test_neftune_adds_the_same_noise(family):
+    from transformers.integrations.neftune import activate_neftune
+
+    inputs, found = batch(), []
+    for model in twins(family):
+        activate_neftune(model, 5.0)
+        model.get_input_embeddings().train()
+        torch.manual_seed(0)
+        found.append(model(**inputs)[0][inputs["attention_mask"] == 1])
+    assert_close(*found)
+
+
 def test_arguments_may_go_by_position():
     model, inputs = unpad(build("Bert")), batch()
     assert_close(model(*inputs.values())[0], model(**inputs)[0])

@@ -42,11 +42,33 @@ def default_positions(family: Family, config: Any, ids: Tensor | None, mask: Ten
     return is_token.cumsum(1) * is_token + config.pad_token_id
 
 
+def follows_padding(family: Family, config: Any, arguments: dict[str, Any], kept: Tensor) -> bool:
+    """Whether an option makes the tokens' states depend on the padded layout."""
+    if getattr(config, "chunk_size_feed_forward", 0):  # it must divide the length
+        return True
+    # These rotations stretch with the highest position, even if only padding has it.
+    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
+        positions = arguments.get("position_ids")
+        positions = (
+            default_positions(family, config, None, kept) if positions is None else positions
+        )
+        if positions.max() != (positions.to(kept.device) * kept).max():
+            return True
+    # Turned round, attention follows a mask that differs from what its layer passes on.
+    asked = arguments.get("is_causal")
+    asked = getattr(config, "is_causal", None) if asked is None else asked
+    is_turned = asked is not None and asked != family.is_causal
+    return is_turned and (asked or getattr(config, "sliding_window", None) is not None)
+
+
 def places_read(
     head: str, arguments: dict[str, Any], family: Family, config: Any, mask: Tensor
 ) -> Tensor | None:
     """Where a head of that class needs the last layer's rows, even if they are padding."""
     if head.endswith("QuestionAnswering"):  # its softmax is over all places
+        return torch.ones_like(mask)
+    is_summary = head in ("ElectraForMultipleChoice", "GPT2DoubleHeadsModel")
+    if is_summary and (family.is_causal or config.summary_type != "first"):  # it ignores the mask
         return torch.ones_like(mask)
     if head.endswith(("SequenceClassification", "MultipleChoice")):
         return _last_token(config, arguments, mask) if family.is_causal else first_column(mask)
@@ -57,7 +79,7 @@ def places_read(
     if not isinstance(labels := arguments.get("labels"), Tensor) or labels.numel() != mask.numel():
         return None
     is_labelled = labels.reshape(mask.shape).to(mask.device) != _NO_LABEL
-    is_shifted = head.endswith(("CausalLM", "LMHeadModel", "DoubleHeadsModel"))
+    is_shifted = head.endswith(("CausalLM", "LMHeadModel"))
     return pad(is_labelled[:, 1:], (0, 1)) if is_shifted else is_labelled
 
 

@@ -15,6 +15,7 @@ from nopad.compat.transformers.families import (
     Family,
     default_positions,
     first_column,
+    follows_padding,
     places_read,
 )
 from nopad.compat.transformers.packing import IMPLEMENTATION, Packing, keeps_distances
@@ -143,12 +144,11 @@ def _packing(model: Any, family: Family, arguments: _Arguments) -> Packing | Non
     if head := _head_call.get():
         read = places_read(*head, family, model.config, mask)
         kept = kept if read is None else kept | read
-    is_causal = family.is_causal or arguments.get("is_causal")
-    is_causal = is_causal or any(getattr(model.config, it, 0) for it in ("is_decoder", "is_causal"))
+    is_causal = family.is_causal or getattr(model.config, "is_decoder", False)
     minds_distances = family.has_window or (is_causal and not torch.equal(kept, mask))
     if kept.all() or (minds_distances and not keeps_distances(mask, kept)):
         return None
-    return Packing(mask, kept)
+    return None if follows_padding(family, model.config, arguments, kept) else Packing(mask, kept)
 
 
 def _check_call(model: Any, arguments: _Arguments) -> None:
@@ -178,6 +178,10 @@ def _run_packed(
     if arguments.get("position_ids") is None:
         ids = arguments.get("input_ids")
         arguments["position_ids"] = default_positions(family, model.config, ids, mask)
+    embed = model.get_input_embeddings()
+    # Trainer's NEFTune scales its noise by the padded length.
+    if hasattr(embed, "neftune_noise_alpha") and arguments.get("input_ids") is not None:
+        arguments["inputs_embeds"] = embed(arguments.pop("input_ids"))
     for name in _BY_TOKEN:
         if arguments.get(name) is not None:
             arguments[name] = packing.pack(arguments[name])
