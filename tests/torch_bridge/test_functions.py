@@ -1,5 +1,7 @@
 """A `Ragged` through a custom `autograd.Function`, and so through reentrant checkpointing."""
 
+import sys
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -119,3 +121,19 @@ def test_reentrant_checkpointing_keeps_every_gradient(x):
     expected = torch.autograd.grad(loss(lambda layer, *args: layer(*args)), leaves)
     loss(lambda *args: checkpoint(*args, use_reentrant=True)).backward()
     assert_close([leaf.grad for leaf in leaves], list(expected))
+
+
+def test_only_the_reentrant_function_of_checkpointing_is_taken_for_it(x):
+    """Some releases of torch have another there, which saves the arguments without reentry."""
+    other = type("_NoopSaveInputs", (Reverse,), {"__module__": checkpoint.__module__})
+    assert_close(torch.autograd.grad(other.apply(x, 3.0).sum(), x.values)[0], -3 + 0 * x.values)
+
+
+def test_a_function_with_no_ragged_passes_two_frames_of_ours(x):
+    files = []
+    sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_globals))
+    try:
+        Reverse.apply(x._values, 1.0)
+    finally:
+        sys.setprofile(None)
+    assert sum(it["__name__"].startswith("nopad.") for it in files) == 2

@@ -16,13 +16,15 @@ from nopad.torch_bridge import internals
 Levels = Sequence[tuple[Tensor, ...] | None]  # for each of some items, its `lod` if it has one
 
 _Ragged: Any = ()  # the bridge imports nothing from above
+_is_ragged: Callable[[object], bool]  # built in, so that other calls pay for no Python
+_CHECKPOINT = "torch.utils.checkpoint", "CheckpointFunction"
 _REMEDY = "Pass r.values, and wrap the result, as in r.with_values(function.apply(r.values))."
 
 
 def install(ragged: type) -> None:
     """Apply each patch for which this release of torch has the names."""
-    global _Ragged
-    _Ragged = ragged
+    global _Ragged, _is_ragged
+    _Ragged, _is_ragged = ragged, ragged.__instancecheck__
     internals.wrap_function_apply(_apply)
     internals.watch_data_parallel(_refuse_data_parallel)
 
@@ -47,18 +49,19 @@ def _refuse_data_parallel(item: object) -> None:
 @internals.never_compiled
 def _apply(function: Any, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
     """`function.apply`. Torch's own `apply` would cut the graph at each `Ragged`."""
-    if _has_ragged(args) or _has_ragged(kwargs.values()):
+    given = (*args, *kwargs.values()) if kwargs else args
+    if any(map(_is_ragged, given)):
         if not kwargs and not internals.is_transforming():
             return _apply_to_values(function, apply, args)
-        if any(map(_is_differentiable, (*args, *kwargs.values()))):
+        if any(map(_is_differentiable, given)):
             raise TypeError(
                 f"{function.__name__}.apply takes no Ragged beside keywords, under torch.func or "
                 f"in forward mode. {_REMEDY}"
             )
     result = apply(*args, **kwargs)
     results = result if type(result) is tuple else (result,)
-    if _has_ragged(results) and any(map(_is_differentiable, results)):
-        _refuse_a_cut(function, (*args, *kwargs.values()))
+    if any(map(_is_ragged, results)) and any(map(_is_differentiable, results)):
+        _refuse_a_cut(function, given)
     return result
 
 
@@ -73,7 +76,7 @@ def _refuse_a_cut(function: type, args: Iterable[Any]) -> None:
 @functools.partial(internals.never_compiled, with_callees=True)
 def _apply_to_values(function: Any, apply: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     call = _Call(function, args)
-    if function.__module__ == "torch.utils.checkpoint":  # its backward sees only bare tensors
+    if (function.__module__, function.__name__) == _CHECKPOINT:  # its backward sees only tensors
         run, keeps_seed, *values = _values(args)
         result = apply(lambda *flat: call.run(run, flat, skip=2), keeps_seed, *values)
     else:
@@ -158,14 +161,6 @@ class _Context:
     def save_for_backward(self, *items: Any) -> None:
         self._ctx.nopad_call.saved = _levels(items)
         self._ctx.save_for_backward(*_values(items))
-
-
-@internals.never_compiled
-def _has_ragged(items: Iterable[Any]) -> bool:
-    for item in items:  # noqa: SIM110  (a generator would double the cost)
-        if isinstance(item, _Ragged):
-            return True
-    return False
 
 
 def _holds_tensor(item: Any) -> bool:
