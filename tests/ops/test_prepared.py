@@ -12,6 +12,7 @@ import nopad.nn
 from nopad import Ragged
 from nopad.ops import prepared
 from nopad.ops.sequence import api as sequence
+from nopad.tensors import levels
 
 KINDS = pytest.mark.parametrize("kind", [np.asarray, torch.as_tensor], ids=["numpy", "torch"])
 
@@ -31,7 +32,8 @@ def _files_run_by(call):
     return {file.relative_to(root).as_posix() for file in files if file.is_relative_to(root)}
 
 
-def test_a_warm_loss_runs_through_the_files_that_the_manual_lists(use_threads):
+def test_a_warm_loss_runs_through_the_files_that_the_manual_lists(use_threads, monkeypatch):
+    monkeypatch.setattr(levels, "_keeps_levels", False)  # an earlier torch.compile has set it
     use_threads(2)
     scores = [torch.zeros(shape, requires_grad=True) for shape in [(17, 17), 17, 17]]
 

@@ -3,8 +3,8 @@
 import functools
 import itertools
 import math
-import pkgutil
 from importlib import import_module
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -19,13 +19,13 @@ from nopad.cpu.runtime import memory
 from nopad.ops.rnn import api as rnn_api
 from nopad.ops.rnn.gpu import traced
 from nopad.ops.sequence import items
+from nopad.tensors.arrays import to_host, to_torch
 from tests.table import LENGTHS, as_torch, gradients, operators
 
 
 def _registered():
-    for family in pkgutil.iter_modules(nopad.ops.__path__, "nopad.ops."):
-        if family.ispkg:
-            import_module(f"{family.name}.api")
+    for path in Path(nopad.ops.__file__).parent.glob("*/definitions.py"):
+        import_module(f"nopad.ops.{path.parent.name}.definitions")
     import_module("nopad.torch_bridge.registry")
     names = torch._C._dispatch_get_all_op_names()
     return sorted(name for name in names if name.startswith("nopad::"))
@@ -51,11 +51,15 @@ class _Recorder(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
+def _as_if_traced(model, array):
+    return to_torch(array) if torch.is_tensor(model) else to_host(array)
+
+
 @functools.cache
 def _calls():
     rng = np.random.default_rng(0)
     # Index plans go through their operators only under tracing.
-    with _Recorder() as recorder, mock.patch.object(items, "is_traced", torch.is_tensor):
+    with _Recorder() as recorder, mock.patch.object(items, "for_planning", _as_if_traced):
         for op in operators():
             args = as_torch(op.sample(rng, LENGTHS["mixed"]), "float32")
             result = op.call(*args)
@@ -65,6 +69,8 @@ def _calls():
                 op.call(*args)
         embedding = nopad.nn.Embedding(9, 4, padding_idx=0, max_norm=1, sparse=True)
         embedding(torch.tensor([3, 0, 3, 8])).sum().backward()
+        q, cuts = torch.randn(3, 2, 4, requires_grad=True), torch.tensor([0, 1, 3])
+        torch.ops.nopad.attention(q, q, q, cuts, cuts, cuts, None, 2, 0, 0.5, 0.0)  # stored graphs'
         with mock.patch.object(rnn_api, "_run_layer", traced.run_layer):
             for module in (nopad.nn.LSTM(4, 3), nopad.nn.GRU(4, 3)):
                 module(torch.randn(5, 2, 4))[0].sum().backward()
