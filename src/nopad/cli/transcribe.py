@@ -78,10 +78,13 @@ def _subtitle_files(files: list[Path], folder: Path) -> dict[Path, Path]:
 
 def _write(output: Path, result: "Transcription") -> str | None:
     """Return what went wrong."""
+    text, file = to_subrip(result.words), None
     try:
         with output.open("x", encoding="utf-8") as file:
-            file.write(to_subrip(result.words))
+            file.write(text)
     except OSError as error:
+        if file:  # it is ours, and half of it would pass for the whole
+            output.unlink()
         return f"cannot write {output}: {error.strerror}."
     return None
 
