@@ -30,21 +30,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     require("tqdm", extra="models", purpose="this command")
+    if args.output is None and args.file.parent in (Path("/dev"), Path("/dev/fd")):
+        raise ValueError(f"{args.file} has no name to give the output. Name an .npy file after it.")
+    output = args.output or args.file.with_suffix(".npy")
+    with args.file.open("rb") as source:
+        _check_output(output, args.file, args.force)
+        total = None
+        if source.seekable():  # a first pass finds a bad line before any work is done
+            start, total = source.tell(), sum(1 for _ in _lines(source))
+            source.seek(start)
+        _embed(args, _lines(source), total, output)
+
+
+def _embed(args: argparse.Namespace, lines: Iterator[str], total: int | None, output: Path) -> None:
     import numpy as np
     from tqdm import tqdm
 
     from nopad.models import Encoder
 
-    output = args.output or args.file.with_suffix(".npy")
-    _check_output(output, args.file, args.force)
-    # A first pass finds a bad byte before any work is done. A pipe can be read only once.
-    total = (
-        None
-        if args.file.is_fifo() or args.file.is_char_device()
-        else sum(1 for _ in _lines(args.file))
-    )
     model = Encoder.load(args.model, precision=args.precision)
-    lines, count, width = _lines(args.file), 0, model.embed([], prompt=args.prompt).shape[1]
+    count, width = 0, model.embed([], prompt=args.prompt).shape[1]
     pause = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOG_LINES
     header = {"descr": np.dtype(np.float32).str, "fortran_order": False}
     with (
@@ -67,20 +72,27 @@ def _check_output(output: Path, source: Path, force: bool) -> None:
         raise ValueError(f"{output} must end in .npy.")
     if not output.parent.is_dir():
         raise ValueError(f"there is no folder {output.parent}. Choose another output file.")
+    if output.is_dir():
+        raise ValueError(f"{output} is a folder. Choose another output file.")
     if output.exists() and output.samefile(source):
         raise ValueError(f"{output} is the input. Choose another output file.")
     if output.exists() and not force:
         raise FileExistsError(f"{output} exists. Choose another output file, or pass --force.")
 
 
-def _lines(path: Path) -> Iterator[str]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            yield from (line.removesuffix("\n") for line in file)
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{path}: it is not UTF-8 text ({error.reason}). Save it as that."
-        ) from None
+def _lines(file: BinaryIO) -> Iterator[str]:
+    from nopad.tensors.text import as_text
+
+    for number, data in enumerate(file, 1):
+        text = as_text(data, file.name, first_line=number)
+        lines = text.removesuffix("\n").split("\n") if text else []
+        # Programs disagree on whether a lone carriage return ends a line, unless it ends them all.
+        if len(lines) > 1 and (number > 1 or data.endswith(b"\n")):
+            raise ValueError(
+                f"{file.name}: line {number} has a carriage return inside it, so it could be one "
+                "row or two. Replace that with a space or a line break."
+            )
+        yield from lines
 
 
 @contextmanager

@@ -18,13 +18,13 @@ FilePath = str | os.PathLike[str]
 ENCODING = "utf-8-sig"
 
 
-def as_text(data: bytes, name: object, encoding: str = ENCODING) -> str:
+def as_text(data: bytes, name: object, encoding: str = ENCODING, first_line: int = 1) -> str:
     """Every line of the result ends in a plain line feed. Errors start with `name`."""
     wanted = "UTF-8" if encoding == ENCODING else encoding
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + first_line
         raise FormatError(
             f"{name}: it is not {wanted} text (line {line}). Save it as UTF-8."
         ) from None
