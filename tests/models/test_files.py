@@ -1,9 +1,12 @@
 """Each form in which a model is published is read, or refused by name."""
 
+import pickle
+
 import huggingface_hub
 import numpy as np
 import pytest
 import torch
+import transformers
 from numpy.testing import assert_allclose
 from safetensors.numpy import load_file, save_file
 
@@ -48,6 +51,72 @@ def test_the_files_of_the_first_berts(tmp_path):
     assert Encoder.load(tmp_path).tokenize(["a A"]).values.tolist() == [3, 5, 2, 4]
 
 
+def test_a_word_list_is_not_taken_for_berts(tmp_path):
+    save_model(tmp_path, "mpnet")
+    (tmp_path / "tokenizer.json").unlink()
+    (tmp_path / "vocab.txt").write_text("\n".join(WORDS), "utf-8")
+    with pytest.raises(FormatError, match=r"'mpnet', whose rules are not in vocab\.txt"):
+        Encoder.load(tmp_path)
+
+
+def _assert_same_ids(folder, texts):
+    expected = transformers.AutoTokenizer.from_pretrained(folder)(texts, truncation=True)
+    assert [it.tolist() for it in Encoder.load(folder).tokenize(texts)] == expected["input_ids"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"do_lower_case": False, "tokenize_chinese_chars": False},
+        {"do_lower_case": False, "tokenizer_class": "PreTrainedTokenizerFast"},
+        {"added_tokens_decoder": {"1": {"content": "[unused]"}, "19": {"content": "zz"}}},
+        {"model_max_length": 6},
+    ],
+    ids=str,
+)
+def test_settings_beside_the_tokenizers_file(settings, tmp_path):
+    save_model(tmp_path)
+    cut = {"direction": "Left", "max_length": 9, "strategy": "LongestFirst", "stride": 0}
+    change_json(tmp_path / "tokenizer.json", truncation=cut)
+    change_json(tmp_path / "tokenizer_config.json", **{"model_max_length": 32} | settings)
+    _assert_same_ids(tmp_path, [*TEXTS, "a [unused] zz b"])
+
+
+def test_a_space_before_the_first_word(tmp_path):
+    save_model(tmp_path, "roberta")
+    words = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "a", "Ġ", "Ġa"]
+    vocabulary = {word: id for id, word in enumerate(words)}
+    transformers.RobertaTokenizer(vocabulary, [("Ġ", "a")]).save_pretrained(tmp_path)
+    change_json(tmp_path / "tokenizer_config.json", add_prefix_space=True, model_max_length=30)
+    _assert_same_ids(tmp_path, ["a a", " a", ""])
+    assert Encoder.load(tmp_path).tokenize(["a"]).values.tolist() == [0, 7, 2]
+
+
+def test_an_early_sentence_transformer_that_lowers_its_texts(tmp_path):
+    save_model(tmp_path)
+    change_json(tmp_path / "tokenizer_config.json", do_lower_case=False)
+    change_json(tmp_path / "sentence_roberta_config.json", do_lower_case=True, max_seq_length=5)
+    model = pickle.loads(pickle.dumps(Encoder.load(tmp_path)))
+    assert model.tokenize(["A [SEP] B c"]).values.tolist() == [3, 5, 4, 6, 4]
+
+
+def test_a_rerankers_prompt_and_inputs(tmp_path):
+    theirs = save_model(tmp_path, head="classify")
+    change_json(tmp_path / "tokenizer_config.json", model_input_names=["input_ids"])
+    prompts = {"prompts": {"query": "h "}, "default_prompt_name": "query"}
+    change_json(tmp_path / "config_sentence_transformers.json", **prompts)
+    expected = each_alone(theirs, [[3, 12, 5, 4, 6, 4]])
+    assert_allclose(Encoder.load(tmp_path).classify([("a", "b")]), expected, atol=2e-5)
+
+
+def test_a_null_local_rotary_base_is_the_global_one(tmp_path):
+    theirs = save_model(tmp_path, "modernbert", global_rope_theta=9.0, local_rope_theta=9.0)
+    older = {"rope_parameters": None, "global_rope_theta": 9.0, "local_rope_theta": None}
+    change_json(tmp_path / "config.json", **older)
+    model = Encoder.load(tmp_path)
+    assert_allclose(model.embed(TEXTS), _means(theirs, model.tokenize(TEXTS)), atol=2e-5)
+
+
 _POOLED = {
     "cls": lambda rows: rows[0],
     "max": lambda rows: rows.max(0),
@@ -83,7 +152,7 @@ def test_prompts_poolings_a_dense_layer_and_unit_length(tmp_path, rng):
     for prompt, before, skipped in (None, "g h ", 3), ("passage", "", 0):
         states = each_alone(theirs, model.tokenize(before + text for text in TEXTS))
         rows = np.tanh(
-            np.array([[*it[0], *it[skipped:].mean(0)] for it in states]) @ weight.T + bias
+            np.array([[*it[skipped], *it[skipped:].mean(0)] for it in states]) @ weight.T + bias
         )
         expected = rows / np.linalg.norm(rows, axis=1, keepdims=True)
         assert_allclose(model.embed(TEXTS, prompt=prompt), expected, atol=2e-5)
@@ -108,6 +177,26 @@ def test_prompts_poolings_a_dense_layer_and_unit_length(tmp_path, rng):
         ("bert", "sentence_bert_config.json", {"max_seq_length": 2}, "no room for text"),
         ("bert", "1_Pooling/config.json", {"pooling_mode": "median"}, "pooling_mode to 'median'"),
         ("bert", "tokenizer.json", {"model": 1}, "tokenizer.json is damaged"),
+        ("bert", "config.json", {"architectures": ["BertCrfForTokenClassification"]}, "BertCrf"),
+        ("bert", "config.json", {"tokenizer_class": "BertJapaneseTokenizer"}, "BertJapanese"),
+        ("bert", "adapter_config.json", {"r": 8}, "Merge the adapter"),
+        ("bert", "added_tokens.json", {"new": 99}, "no place for 'new' at id 99"),
+        ("bert", "tokenizer_config.json", {"split_special_tokens": True}, "split_special_tokens"),
+        (
+            "bert",
+            "2_Normalize/config.json",
+            {"module_input_name": "token_embeddings"},
+            "input_name",
+        ),
+        ("bert", "sentence_bert_config.json", {"transformer_task": "fill-mask"}, "fill-mask"),
+        ("bert", "sentence_bert_config.json", {"query_length": 8}, "query_length"),
+        ("bert", "sentence_bert_config.json", {"tokenizer_args": {"a": 1}}, "tokenizer_args"),
+        (
+            "bert",
+            "sentence_bert_config.json",
+            {"modality_config": {"text": {"method_output_name": "pooler_output"}}},
+            "pooler_output",
+        ),
         ("modernbert", "config.json", {"rope_scaling": {"factor": 2}}, "rope_scaling"),
         ("modernbert", "config.json", {"layer_types": ["full_attention"]}, "layer_types"),
         (
@@ -120,7 +209,7 @@ def test_prompts_poolings_a_dense_layer_and_unit_length(tmp_path, rng):
 )
 def test_a_setting_that_would_be_misread_is_refused(kind, file, change, message, tmp_path):
     save_model(tmp_path, kind)
-    save_modules(tmp_path, "Pooling", pooling_mode="mean")
+    save_modules(tmp_path, "Pooling", "Normalize", pooling_mode="mean")
     change_json(tmp_path / file, **change)
     with pytest.raises(FormatError, match=message):
         Encoder.load(tmp_path)

@@ -35,6 +35,8 @@ def test_states(kind, rng, tmp_path):
         ("bert", {"hidden_size": 64, "intermediate_size": 5, "layer_norm_eps": 0.1}),
         ("bert", {"hidden_size": 21, "num_attention_heads": 3, "num_hidden_layers": 1}),
         ("roberta", {"pad_token_id": 0}),
+        ("mpnet", {"pad_token_id": 0}),
+        ("distilbert", {"layer_norm_eps": 0.1}),
         ("distilbert", {"sinusoidal_pos_embds": True, "activation": "relu"}),
         ("modernbert", dict.fromkeys(["attention_bias", "mlp_bias", "norm_bias"], True)),
         ("modernbert", {"global_attn_every_n_layers": 2, "local_rope_theta": 5.0}),

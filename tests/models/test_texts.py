@@ -1,6 +1,7 @@
 """Texts of any length and number, and the spans in them."""
 
 import itertools
+import os
 import pickle
 from types import SimpleNamespace
 
@@ -75,6 +76,10 @@ def test_windows_keep_each_token_once(room):
         ("A| B| C| D| E", "B-X E-X I-X S-X I-X", ["X A B", "X C", "X D", "X E"]),
         ("A| B| C| D", "B-X L-X U-X U-X", ["X A B", "X C", "X D"]),
         ("A| B| C", "PER PER S", ["PER A B", "S C"]),
+        ("A| B| C| D", "B-X M-X E-X S-X", ["X A B C", "X D"]),
+        ("A| B| C| D", "X_B X_I X_B O", ["X A B", "X C"]),
+        ("A| B| C| D", "B I O B", [" A B", " D"]),
+        ("A| B| C", "E-MAIL E-MAIL PLAN_B", ["E-MAIL A B", "PLAN_B C"]),
         ("to| |Paris|,| then", "O B-LOC O O O", ["LOC Paris"]),
         ("我|在|北|京|住", "O O B-LOC I-LOC O", ["LOC 北京"]),
         ("", "O", []),
@@ -93,6 +98,7 @@ def test_spans_from_a_tokenizer_that_parts_words_only_at_spaces(tokens, tags, ex
     ("method", "texts", "error", "message"),
     [
         ("embed", "a b", TypeError, "a list of texts, not a str"),
+        ("embed", {"id": "a"}, TypeError, "a list of texts, not a dict"),
         ("embed", ["a", None], TypeError, "input 1 must be a str, but is None"),
         ("tokenize", [("a", "b")], TypeError, "input 0 must be a str"),
         ("classify", [("a", "b", "c")], TypeError, "a str or a pair"),
@@ -111,9 +117,11 @@ def test_bad_texts_are_named(method, texts, error, message, tmp_path):
     [
         ("\ufeffa b\r\n\r\nc\u2028d\x0ce\r\nf", ["a b", "", "c\u2028d\x0ce", "f"]),
         ("a\n" * 300, ["a"] * 300),
-        ("", []),
+        ("\ufeff", []),
+        ("a\r\r\n\r\r\nb\r\r\n", ["a", "", "b"]),
+        ("a\r\rb\r", ["a", "", "b"]),
     ],
-    ids=["Windows", "long", "empty"],
+    ids=["Windows", "long", "empty", "converted twice", "old Mac"],
 )
 def test_the_command_gives_a_row_for_each_line(content, lines, tmp_path):
     save_model(tmp_path)
@@ -121,6 +129,39 @@ def test_the_command_gives_a_row_for_each_line(content, lines, tmp_path):
     assert main(["embed", str(tmp_path), str(tmp_path / "texts.txt"), "--precision", "int8"]) == 0
     expected = Encoder.load(tmp_path, precision="int8").embed(lines)
     assert_same_bits(np.load(tmp_path / "texts.npy"), expected)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"a\nb\rc\nd\n", "line 2 has a carriage return"),
+        (b"a\nb\n\xe9\n", "not UTF-8 text (line 3)"),
+        ("a\nb".encode("utf-16-le"), "NUL characters"),
+    ],
+)
+def test_the_command_names_a_bad_line_before_it_loads_a_model(content, message, tmp_path, capsys):
+    (tmp_path / "texts.txt").write_bytes(content)
+    assert main(["embed", str(tmp_path), str(tmp_path / "texts.txt")]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="pipes have no path here")
+def test_the_command_reads_a_pipe(tmp_path):
+    save_model(tmp_path)
+    out, (reader, writer) = tmp_path / "out.npy", os.pipe()
+    os.write(writer, b"a\nb\n")
+    os.close(writer)
+    assert main(["embed", str(tmp_path), f"/dev/fd/{reader}", str(out)]) == 0
+    os.close(reader)
+    assert_same_bits(np.load(out), Encoder.load(tmp_path).embed(["a", "b"]))
+
+
+def test_the_command_needs_a_file_to_write(tmp_path, capsys):
+    (tmp_path / "texts.txt").touch()
+    (tmp_path / "texts.npy").mkdir()
+    for source, message in (tmp_path / "texts.txt", "is a folder"), ("/dev/stdin", "Name an .npy"):
+        assert main(["embed", str(tmp_path), str(source), "--force"]) == 1
+        assert message in capsys.readouterr().err
 
 
 def test_the_command_replaces_no_file_and_leaves_none_half_written(tmp_path, capsys, monkeypatch):

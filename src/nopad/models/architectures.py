@@ -23,7 +23,7 @@ class Architecture(NamedTuple):
     relative_bias: str | None = None
     is_modern: bool = False  # rotary positions, windows, a gate, and biases only on request
     text_head: tuple[str, str, str] = ("pooler.dense", "tanh", "classifier")
-    keys: Mapping[str, str] = {}  # its own words in config.json
+    keys: Mapping[str, str] = {}  # its own words in config.json; "" where the default always holds
 
 
 _ROBERTA_HEAD = "classifier.dense", "tanh", "classifier.out_proj"
@@ -49,6 +49,7 @@ ARCHITECTURES = {
             "num_hidden_layers": "n_layers",
             "num_attention_heads": "n_heads",
             "hidden_act": "activation",
+            "layer_norm_eps": "",
         },
     ),
     "mpnet": Architecture(
@@ -60,6 +61,7 @@ ARCHITECTURES = {
         norms=("attention.LayerNorm", "output.LayerNorm"),
         relative_bias="encoder.relative_attention_bias",
         text_head=_ROBERTA_HEAD,
+        keys={"pad_token_id": ""},
     ),
     "modernbert": Architecture(
         "model.",

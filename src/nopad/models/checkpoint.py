@@ -1,5 +1,6 @@
 """A text encoder as transformers saves it, read into embeddings, layers and a head."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from nopad.tensors.arrays import HostArray
 
 # Each would change the results in a way that we do not follow. `auto_map` names code to run.
 _UNREAD = "auto_map", "is_decoder", "add_cross_attention", "pruned_heads", "quantization_config"
+_HEAD = re.compile(r"(\w*)For(Token|Sequence)Classification")
 _BUCKETS, _EXACT_BUCKETS, _FARTHEST = 32, 8, 128  # of MPNet's relative positions
 
 
@@ -23,7 +25,9 @@ class Checkpoint:
         self._config = config = files.settings(f"{folder}/config.json", required=True)
         self.kind: str = config.choice("model_type", ARCHITECTURES)
         self._names = ARCHITECTURES[self.kind]
-        config.forbid(*_UNREAD, "rope_scaling")
+        config.forbid(*_UNREAD, "is_causal", "rope_scaling")
+        if files.find(f"{folder}/adapter_config.json"):
+            files.refuse("it has an adapter_config.json. Merge the adapter, and save it again.")
         if self._names.positions:
             config.choice("position_embedding_type", ["absolute"], "absolute")
         self.width, self._heads = self._size("hidden_size"), self._size("num_attention_heads")
@@ -60,7 +64,7 @@ class Checkpoint:
         if names.types:
             types = weights.floats(f"{names.types}.weight", None, self.width)
         if names.skips_padding:
-            padding = self._config.choice("pad_token_id", range(min(longest - 1, 4)), 1)
+            padding = self._config.choice(self._key("pad_token_id"), range(min(longest - 1, 4)), 1)
             longest -= padding + 1
         words = words if words.dtype == np.float16 else words.astype(np.float32, copy=False)
         return Embeddings(words, positions, types, padding, longest)
@@ -137,6 +141,8 @@ class Checkpoint:
             own.choice("rope_type", ["default"], "default")
             own.forbid(*(key for key in own.values if key not in ("rope_type", "rope_theta")))
             bases[kind] = own.get("rope_theta", int | float, config.get(key, int | float, base))
+        if "local_rope_theta" in config.nulls and sliding not in rotary.values:
+            bases[sliding] = bases[full]
         window = config.size("local_attention", 128) // 2
         return {
             "windows": [window if kind == sliding else NO_WINDOW for kind in kinds],
@@ -146,14 +152,14 @@ class Checkpoint:
 
     def heads(self) -> tuple[dict[str, list[Step]], tuple[str, ...]]:
         """The steps of "classify" or "tag", if the model was saved with either, and its labels."""
-        names, width, saved_as = (
-            self._names,
-            self.width,
-            str(self._config.values.get("architectures")),
-        )
-        is_tagger = "ForTokenClassification" in saved_as
-        if not is_tagger and "ForSequenceClassification" not in saved_as:
+        names, width = self._names, self.width
+        saved_as = _HEAD.search(str(self._config.values.get("architectures")))
+        if saved_as is None:
             return {}, ()
+        # Someone's own class may add a CRF, or pool in another way.
+        if saved_as[1].lower() not in (kind.replace("-", "") for kind in ARCHITECTURES):
+            self._config.refuse("architectures", "the heads of transformers' own classes")
+        is_tagger = saved_as[2] == "Token"
         steps: list[Step]
         pooling, (dense, activation, last) = "cls", names.text_head
         if names.is_modern:

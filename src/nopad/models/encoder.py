@@ -16,7 +16,8 @@ from nopad.models.files import Files
 from nopad.models.heads import Modules, Step, run_steps
 from nopad.models.spans import Span, spans_of, windows
 from nopad.models.stack import Stack
-from nopad.models.texts import Tokenizer, Tokens, read_tokenizer
+from nopad.models.texts import Tokenizer, Tokens
+from nopad.models.tokenizer_files import read_tokenizer
 from nopad.tensors.arrays import ArrayT, HostArray, like, to_host
 from nopad.tensors.checks import (
     as_integers,
@@ -79,7 +80,9 @@ class Encoder:
         modules = Modules(files)
         checkpoint = Checkpoint(files, modules.folder)
         self._name, self._embeddings = files.name, checkpoint.embeddings()
-        self._tokenizer = read_tokenizer(files, modules.folder, self._embeddings.longest)
+        self._tokenizer = read_tokenizer(
+            files, modules.folder, modules.transformer, self._embeddings.longest
+        )
         self._heads, self.labels = checkpoint.heads()
         self._heads["embed"] = modules.steps(checkpoint.width)
         prompts = modules.settings.part("prompts")
@@ -160,9 +163,12 @@ class Encoder:
         """`(inputs, labels)` logits. A reranker takes pairs of a query and a passage.
 
         Each input is shortened to the model's longest, and of a pair the longer text first.
+        The model's default prompt, if it has one, goes before the first text.
         """
         tokenizer, checked = self._tokenizer_for("classify"), _texts("classify", texts_or_pairs)
-        return self._row_each("classify", (tokenizer(*each) for each in checked), len(checked))
+        before = self.prompts.get(self._default_prompt or "", "")
+        tokens = (tokenizer(before + first, *rest) for first, *rest in checked)
+        return self._row_each("classify", tokens, len(checked))
 
     def tag(self, texts: Iterable[str]) -> list[list[Span]]:
         """The labelled spans of each text. A long one is read whole, in windows that overlap."""
@@ -268,9 +274,14 @@ def _joined(lists: list[list[int]]) -> Ragged[HostArray]:
 def _texts(method: str, given: Iterable[Any]) -> list[tuple[str, ...]]:
     """Each input as a tuple of texts. All are checked before any is worked on."""
     op, takes_pairs = f"Encoder.{method}", method == "classify"
-    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+    # A mapping or a table would give only its keys.
+    if (
+        isinstance(given, str | bytes | Mapping)
+        or hasattr(given, "columns")
+        or not isinstance(given, Iterable)
+    ):
         raise TypeError(
-            f"{op}: it takes a list of texts, not a {type(given).__name__}. Put it in one."
+            f"{op}: it takes a list of texts, not a {type(given).__name__}. Put them in one."
         )
     inputs = []
     for number, item in enumerate(given):

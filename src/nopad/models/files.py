@@ -95,6 +95,7 @@ class Settings:
             files.refuse(f"{name} holds a {type(values).__name__}, where an object must be.")
         self.files, self.name = files, name
         self.values = {key: value for key, value in values.items() if value is not None}
+        self.nulls = values.keys() - self.values.keys()
 
     def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
         if key not in self.values and default is _REQUIRED:

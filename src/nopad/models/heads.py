@@ -27,10 +27,14 @@ _POOLINGS = {
 _TORCH_ACTIVATIONS = {"Identity": None} | {
     name: name.lower() for name in ("Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
 }
+_CONFIG_NAMES = "bert", "roberta", "distilbert", "xlm-roberta"  # the others are of early releases
+# Each changes how the transformer is built or its texts are cut, in ways that we do not follow.
+_UNREAD = "config_args", "config_kwargs", "tokenizer_args", "processor_kwargs", "processing_kwargs"
+_OUTPUTS = {"feature-extraction": "last_hidden_state", "sequence-classification": "logits"}
 
 
 def _pool(states: Ragged, modes: Sequence[str], skipped: int = 0) -> HostArray:
-    """The first `skipped` tokens count only for "cls"."""
+    """The first `skipped` tokens are left out, even for "cls", as in sentence-transformers 6."""
     rest, places = states, shape_of("Encoder", "states", states).positions
     if skipped:
         lengths = (states.lengths - skipped).clip(0)
@@ -38,7 +42,7 @@ def _pool(states: Ragged, modes: Sequence[str], skipped: int = 0) -> HostArray:
     pooled = []
     for mode in modes:
         if ours := _POOLINGS[mode][1]:
-            pooled.append(sequence_pool(states if mode == "cls" else rest, ours))
+            pooled.append(sequence_pool(rest, ours))
             continue
         weights = places[places >= skipped, None].astype(np.float32) + 1
         total = sequence_pool(rest.with_values(weights), "sum", pad_value=1)
@@ -88,15 +92,17 @@ class Modules:
             else:
                 self.folder = folder
         self.settings = files.settings("config_sentence_transformers.json")
+        self.transformer = _transformer_settings(files, self.folder)
 
     def steps(self, width: int) -> list[Step]:
         steps: list[Step] = [] if self._later else [("pool", ["mean"])]
         for name, folder in self._later:
+            settings = self._files.settings(f"{folder}/config.json", required=name != "Normalize")
+            for key in ("module_input_name", "module_output_name"):
+                settings.choice(key, ["sentence_embedding"], "sentence_embedding")
             if name == "Normalize":
                 steps.append(("unit", 1e-12))
-                continue
-            settings = self._files.settings(f"{folder}/config.json", required=True)
-            if name == "Pooling":
+            elif name == "Pooling":
                 steps.append(("pool", modes := _modes(settings)))
                 self.pools_prompt = settings.get("include_prompt", bool, True)
                 width *= len(modes)
@@ -109,14 +115,23 @@ class Modules:
 
     def _dense(self, settings: Settings, folder: str, width: int) -> FrozenLinear:
         settings.forbid("use_residual")
-        for key in ("module_input_name", "module_output_name"):
-            settings.choice(key, ["sentence_embedding"], "sentence_embedding")
         package, _, name = settings.get("activation_function", str, "torch.Tanh").rpartition(".")
         if not package.startswith("torch") or name not in _TORCH_ACTIVATIONS:
             settings.refuse("activation_function", f"torch's {', '.join(_TORCH_ACTIVATIONS)}")
         shape, has_bias = (settings.size("out_features"), width), settings.get("bias", bool, True)
         weights = Weights(self._files, folder).layer("linear", *shape, has_bias=has_bias)
         return FrozenLinear(*weights, activation=_TORCH_ACTIVATIONS[name])
+
+
+def _transformer_settings(files: Files, folder: str) -> Settings:
+    names = [f"{folder}/sentence_{name}_config.json" for name in _CONFIG_NAMES]
+    settings = files.settings(next(filter(files.find, names), names[0]))
+    settings.forbid(*_UNREAD, "query_length", "document_length", "query_expansion")
+    output = _OUTPUTS[settings.choice("transformer_task", _OUTPUTS, "feature-extraction")]
+    modalities = settings.part("modality_config")
+    modalities.forbid("message")  # a chat template
+    modalities.part("text").choice("method_output_name", [output], output)
+    return settings
 
 
 def _modes(settings: Settings) -> list[str]:

@@ -1,7 +1,9 @@
 """From the logits of tokens to labelled spans of a text."""
 
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ if TYPE_CHECKING:
     import tokenizers
 
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
+_ROLE = "(?P<role>[BIMESLU])"  # begin; inside or middle; end or last; single or unit
 
 
 class Span(NamedTuple):
@@ -45,27 +48,38 @@ def windows(count: int, room: int) -> Iterator[Window]:
 def spans_of(
     text: str, encoding: "tokenizers.Encoding", logits: HostArray, labels: Sequence[str]
 ) -> list[Span]:
-    """A word has the tag of its first token. Tags may be BIO, BIOES, BILOU or bare labels."""
-    best, chances = (
-        logits.argmax(axis=1),
-        1 / np.exp(logits - logits.max(axis=1)[:, None]).sum(axis=1),
-    )
+    """A word has the tag of its first token."""
+    best, parts = logits.argmax(axis=1), _roles_and_labels(tuple(labels))
+    chances = 1 / np.exp(logits - logits.max(axis=1)[:, None]).sum(axis=1)
     groups: list[tuple[str, list[tuple[int, int, int]]]] = []
     open_label = None
     for word in _words(text, encoding):
-        tag = labels[best[word[0]]]
-        role, label = (
-            (tag[0], tag[2:]) if tag[1:2] in ("-", "_") and tag[0] in "BIESLU" else ("I", tag)
-        )
+        role, label = parts[best[word[0]]]
         if label != open_label or role in "BSU":
             groups.append((label, []))
         groups[-1][1].append(word)
-        open_label = label if role in "BI" else None
+        open_label = label if role in "BIM" else None
     return [
         Span(label, words[0][1], words[-1][2], float(chances[[it[0] for it in words]].mean()))
         for label, words in groups
         if label != "O"
     ]
+
+
+@lru_cache(maxsize=16)
+def _roles_and_labels(tags: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Only all tags together tell the scheme: "E-MAIL" or "PLAN_B" may be a bare label."""
+    inside = [tag for tag in tags if tag != "O"]
+    if any(re.match("[BI][-_].", tag) for tag in inside):
+        scheme = f"{_ROLE}[-_](?P<label>.+)"
+    elif all(re.fullmatch(f".+[-_]{_ROLE}", tag) for tag in inside):
+        scheme = f"(?P<label>.+)[-_]{_ROLE}"
+    elif "B" in inside and all(re.fullmatch(_ROLE, tag) for tag in inside):
+        scheme = f"{_ROLE}(?P<label>)"
+    else:
+        return [("I", tag) for tag in tags]
+    found = ((tag, re.fullmatch(scheme, tag)) for tag in tags)
+    return [(it["role"], it["label"]) if it else ("I", tag) for tag, it in found]
 
 
 def _words(text: str, encoding: "tokenizers.Encoding") -> list[tuple[int, int, int]]:
