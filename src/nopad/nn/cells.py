@@ -1,12 +1,12 @@
 """`LSTMCell` and `GRUCell`. One step has no padding to save, so the arithmetic is torch's."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from nopad.nn.layer import Layer
+from nopad.nn.layer import Batch, Layer
 from nopad.ops.rnn.options import parse_options
 from nopad.ops.rnn.portable import STEPS
 from nopad.tensors.alignment import aligned
@@ -29,14 +29,20 @@ class LSTMCell(Layer, torch.nn.LSTMCell):
 
     __module__ = "nopad.nn"  # pickles name the public path, which never moves
 
-    def forward(self, input: Any, hx: Any = None) -> Any:
+    def forward(
+        self, input: Batch, hx: tuple[Batch | Tensor, Batch | Tensor] | None = None
+    ) -> tuple[Batch, Batch]:
         if not isinstance(input, Ragged):
             return self._step(input, hx)
         state = None if hx is None else tuple(_rows("LSTMCell", part, input) for part in hx)
-        return tuple(map(input.with_values, self._step(to_torch(input.values), state)))
+        h, c = self._step(to_torch(input.values), state)
+        return input.with_values(h), input.with_values(c)
+
+    if TYPE_CHECKING:
+        __call__ = forward
 
     @unless_transformed(lambda cell, x, hx: _portable_step(cell, "lstm", x, hx or (None, None)))
-    def _step(self, x: Tensor, state: Any) -> tuple[Tensor, ...]:
+    def _step(self, x: Tensor, state: Any) -> tuple[Tensor, Tensor]:
         return super().forward(x, state)
 
 
@@ -45,10 +51,13 @@ class GRUCell(Layer, torch.nn.GRUCell):
 
     __module__ = "nopad.nn"
 
-    def forward(self, input: Any, hx: Any = None) -> Any:
+    def forward(self, input: Batch, hx: Batch | Tensor | None = None) -> Batch:
         if not isinstance(input, Ragged):
             return self._step(input, hx)
         return input.with_values(self._step(to_torch(input.values), _rows("GRUCell", hx, input)))
+
+    if TYPE_CHECKING:
+        __call__ = forward
 
     @unless_transformed(lambda cell, x, h: _portable_step(cell, "gru", x, (h, None))[0])
     def _step(self, x: Tensor, h: Any) -> Tensor:

@@ -1,11 +1,11 @@
 """`Conv1d`: torch's module, which also slides along each sequence of a `Ragged`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.functional import conv1d, pad
 
-from nopad.nn.layer import Layer
+from nopad.nn.layer import Batch, Layer
 from nopad.ops.conv.api import as_geometry, sequence_conv
 from nopad.tensors.ragged import Ragged
 from nopad.torch_bridge.forms import unless_exported
@@ -58,13 +58,12 @@ class Conv1d(Layer, torch.nn.Conv1d):
     def _meet_opacus(self) -> None:
         pass
 
-    def forward(self, input: Any) -> Any:
-        is_ragged = isinstance(input, Ragged)
-        if not is_ragged and not self._pads_first():
+    def forward(self, input: Batch) -> Batch:
+        if not isinstance(input, Ragged) and not self._pads_first():
             return super().forward(input)
         stride, dilation, mode = self.stride[0], self.dilation[0], self.padding_mode
         *_, before, after = as_geometry(self.kernel_size[0], stride, self.padding, dilation)
-        if not is_ragged:
+        if not isinstance(input, Ragged):
             padded = pad(input, (before, after), "constant" if mode == "zeros" else mode)
             return conv1d(padded, self.weight, self.bias, stride, 0, dilation, self.groups)
         self._is_expanded(input)  # which refuses a Ragged
@@ -82,3 +81,6 @@ class Conv1d(Layer, torch.nn.Conv1d):
             dilation=dilation,
             groups=self.groups,
         )
+
+    if TYPE_CHECKING:
+        __call__ = forward

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor
 
 from nopad.nn.exporting import folded, spread
-from nopad.nn.layer import Layer
+from nopad.nn.layer import Batch, Layer
 from nopad.ops.crf.api import crf_decode, crf_loss, crf_marginals
 from nopad.tensors.arrays import Array, to_torch
 from nopad.tensors.checks import as_array, as_int, check_choice, check_shape
@@ -109,6 +109,13 @@ class CRF(Layer):
             return likelihoods.sum() / rows.values.shape[0]
         return likelihoods.mean() if reduction == "mean" else likelihoods.sum()
 
+    if TYPE_CHECKING:
+        __call__ = forward
+
+    @overload
+    def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]: ...
+    @overload
+    def decode(self, emissions: Ragged, mask: None = None) -> Ragged[Tensor]: ...
     def decode(self, emissions: Tensor | Ragged, mask: Tensor | None = None) -> Any:
         """The best tags: a `Ragged` for a `Ragged`, else a list of the kept steps per sequence.
 
@@ -124,7 +131,7 @@ class CRF(Layer):
         tags = best.values.tolist()
         return [tags[first:last] for first, last in pairwise(best.offsets.tolist())]
 
-    def marginals(self, emissions: Tensor | Ragged, mask: Tensor | None = None) -> Any:
+    def marginals(self, emissions: Batch, mask: Tensor | None = None) -> Batch:
         """The probability of each tag at each step, laid out as `emissions`; 0 at masked steps."""
         rows, kept = self._unpad(emissions, mask)
         found: Any = crf_marginals(rows, *self._scores())

@@ -1,13 +1,13 @@
 """`CTCLoss`: torch's module, on nopad's operator."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from nopad.nn.layer import Layer
 from nopad.ops.ctc.api import ctc_loss
-from nopad.tensors.arrays import like, to_host, to_torch
+from nopad.tensors.arrays import ArrayLike, like, to_host, to_torch
 from nopad.tensors.checks import (
     as_array,
     as_int,
@@ -49,8 +49,8 @@ class CTCLoss(Layer):
         self,
         log_probs: Tensor | Ragged,
         targets: Tensor | Ragged,
-        input_lengths: Any = None,
-        target_lengths: Any = None,
+        input_lengths: ArrayLike | None = None,
+        target_lengths: ArrayLike | None = None,
     ) -> Tensor:
         """Each of the first two is a `Ragged`, or a tensor that comes with its lengths.
 
@@ -72,6 +72,9 @@ class CTCLoss(Layer):
         if self.reduction == "sum":
             return losses.sum()
         return losses[0] if unbatched else losses
+
+    if TYPE_CHECKING:
+        __call__ = forward
 
     def _how_to_quantize(self) -> None:
         return None

@@ -1,13 +1,13 @@
 """`Embedding`: torch's module, on our look-up and its gradients."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.fx import Proxy
 
 from nopad.nn.exporting import within_norm
-from nopad.nn.layer import Layer
+from nopad.nn.layer import Batch, Layer
 from nopad.ops.prepared import prepared
 from nopad.ops.rows.cpu.indices import ID_MODES
 from nopad.ops.rows.definitions import POSITIONS, TAKE
@@ -33,12 +33,10 @@ class Embedding(Layer, torch.nn.Embedding):
 
     __module__ = "nopad.nn"  # pickles name the public path, which never moves
 
-    def forward(self, input: Any) -> Any:
-        is_ragged = isinstance(input, Ragged)
+    def forward(self, input: Batch) -> Batch:
         # Only torch can keep a nested tensor's ragged axis, or be the root of an fx trace.
-        if not is_ragged and (isinstance(input, Proxy) or getattr(input, "is_nested", False)):
-            return super().forward(input)
-        if self._is_expanded(input):
+        is_theirs = isinstance(input, Proxy) or getattr(input, "is_nested", False)
+        if (is_theirs or self._is_expanded(input)) and not isinstance(input, Ragged):
             return super().forward(input)
         table, frozen_row = self.weight, self.padding_idx
         if self.max_norm is not None:
@@ -46,7 +44,10 @@ class Embedding(Layer, torch.nn.Embedding):
         if frozen_row is not None and frozen_row < 0:  # set after construction
             frozen_row += self.num_embeddings
         rows = _look_up(table, input, self.sparse, frozen_row, self.scale_grad_by_freq)
-        return input.with_values(rows) if is_ragged else rows
+        return input.with_values(rows) if isinstance(input, Ragged) else rows
+
+    if TYPE_CHECKING:
+        __call__ = forward
 
     def _meet_opacus(self) -> None:
         pass

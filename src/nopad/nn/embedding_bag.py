@@ -1,6 +1,6 @@
 """`EmbeddingBag`: torch's module, on `embedding_bag`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -30,7 +30,13 @@ class EmbeddingBag(Layer, torch.nn.EmbeddingBag):
 
     __module__ = "nopad.nn"  # pickles name the public path, which never moves
 
-    def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Any:
+    def forward(
+        self,
+        input: Tensor | Ragged,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | Ragged | None = None,
+    ) -> Tensor | Any:
+        """`(bags, embedding_dim)`: a tensor, or for ids in several levels a `Ragged`."""
         weights = per_sample_weights
         if isinstance(input, torch.fx.Proxy):  # this is the root of the trace
             return super().forward(input, offsets, weights)  # type: ignore[arg-type]
@@ -51,6 +57,9 @@ class EmbeddingBag(Layer, torch.nn.EmbeddingBag):
             table = with_max_norm(table, input, self.max_norm, self.norm_type, "embedding_bag")
         options = self.padding_idx, self.sparse, self.scale_grad_by_freq
         return pool_bags(table, input, self.mode, weights, *options)
+
+    if TYPE_CHECKING:
+        __call__ = forward
 
     def _meet_opacus(self) -> None:
         from opacus.grad_sample import register_grad_sampler

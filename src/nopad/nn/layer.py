@@ -1,14 +1,17 @@
 """`Layer`: what every module here needs to pass for one of torch's own under torch's tools."""
 
 import traceback
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch.fx import Proxy
 from torch.utils.hooks import BackwardHook
 
 from nopad.tensors.ragged import Ragged
 from nopad.torch_bridge.internals import OpenModule, has_expanded_weights
+
+Batch = TypeVar("Batch", Tensor, Ragged[Tensor])  # a layer returns the kind that it gets
 
 _OPACUS_MARK = "ft_compute_sample_grad"  # it sets this on each layer for which it has no rule
 

@@ -1,6 +1,6 @@
 """`RNNTLoss`: torchaudio's module, on nopad's operator."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from nopad.nn.layer import Layer
 from nopad.ops.transducer.api import rnnt_loss
-from nopad.tensors.arrays import like, to_host, to_torch
+from nopad.tensors.arrays import ArrayLike, like, to_host, to_torch
 from nopad.tensors.checks import (
     as_array,
     as_int,
@@ -44,8 +44,8 @@ class RNNTLoss(Layer):
         self,
         logits: Tensor | Ragged,
         targets: Tensor | Ragged,
-        logit_lengths: Any = None,
-        target_lengths: Any = None,
+        logit_lengths: ArrayLike | None = None,
+        target_lengths: ArrayLike | None = None,
     ) -> Tensor:
         """Pass two `Ragged`, or two padded tensors and their lengths.
 
@@ -71,6 +71,9 @@ class RNNTLoss(Layer):
         if self.reduction == "none":
             return losses
         return losses.sum() if self.reduction == "sum" else losses.mean()
+
+    if TYPE_CHECKING:
+        __call__ = forward
 
     def _how_to_quantize(self) -> None:
         return None
