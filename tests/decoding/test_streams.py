@@ -123,3 +123,21 @@ def test_nothing_is_settled_in_an_empty_or_spoilt_stream():
     for frame in np.zeros((0, 4)), np.full((1, 4), -np.inf), np.full((1, 4), np.nan):
         stream.feed(frame)
         assert stream.take_settled() == ("", [])
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [["", "|", "b", "c", "a", "<s>"], ["", "▁a", "b", "▁ab", "bb", "a"]],
+    ids=["silent", "subwords"],
+)
+@pytest.mark.parametrize("beam", [2, 4, 16])
+def test_a_certain_path_is_kept_where_two_spellings_merge(labels, beam, rng):
+    decoder = CTCDecoder(labels, beam=beam)
+    for logits in 40 * np.eye(6)[rng.integers(0, 6, (200, 25))]:
+        (whole,), stream, text = decoder(Ragged.from_list([logits]))[0], decoder.stream(), ""
+        for chunk in np.array_split(logits, 3):
+            stream.feed(chunk)
+            text += stream.take_settled()[0]
+        (rest,) = stream.hypotheses()
+        assert [whole.score, rest.score] == pytest.approx([0, 0], abs=1e-9)
+        assert text + rest.text == whole.text

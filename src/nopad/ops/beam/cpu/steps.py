@@ -248,12 +248,21 @@ def _try_label(
         if beam.stays[_CEILING, rank] + lift <= bar:
             break
         slot = _extend(beam, scorer, beam.members[rank], step, bar)
-        if slot != NONE:
+        if slot != NONE and not _is_listed(beam, slot, count):
             order[count], count = slot, count + 1
             bar = max(bar, slots.rank_of(beam, slot) - search.pruning.margin)
             if count == len(order):
                 count, bar = search.pruning.width, max(bar, _make_room(beam, scorer))
     return count, bar
+
+
+@inline
+def _is_listed(beam: Beam, slot: int, count: int) -> bool:
+    """One of the beam's own may have been cut before another spelling added to its score."""
+    found = False
+    for at in range(0 if beam.links[slot, KEPT] == NONE else count):
+        found |= beam.order[0, at] == slot
+    return found
 
 
 @inline
@@ -278,7 +287,7 @@ def _assured(beam: Beam, frame: _Frame, blank: int) -> float:
 
 @inline
 def _extend(beam: Beam, scorer: Scorer, parent: int, step: tuple[int, float], bar: float) -> int:
-    """Add a label to a prefix. Return the slot of the result, if that is new and beats `bar`."""
+    """Add a label to a prefix. Return the result's slot, if this may have lifted it over `bar`."""
     scores, links, (label, emission) = beam.scores, beam.links, step
     score, mark = _source(beam, parent, label)
     score, slot = score + emission, slots.take_slot(beam)
@@ -300,6 +309,8 @@ def _extend(beam: Beam, scorer: Scorer, parent: int, step: tuple[int, float], ba
         scores[known, NEXT_TOTAL] = log_add(scores[known, NEXT_TOTAL], score)
         if score > scores[known, HEAVIEST]:
             scores[known, HEAVIEST], links[known, ORIGIN] = score, mark
+        if links[known, KEPT] != NONE and slots.rank_of(beam, known) > bar:
+            return known
     return NONE
 
 
