@@ -67,6 +67,15 @@ def test_probabilities_are_refused(device, rng):
         nopad.rnnt_loss(logits.softmax(-1), targets)
 
 
+def test_a_finite_mask_that_every_path_meets_has_no_gradient(device, rng):
+    logits, targets = with_logits(rng, [2], [1], 4)
+    logits.values[:, 1:] = -1e30
+    if torch.cuda.is_available():
+        pytest.skip("a failed assertion would end the device's context")
+    with pytest.raises(RuntimeError, match="rnnt_loss: every path of a sequence meets"):
+        outcome(nopad.rnnt_loss, (logits, targets), "float32", device)
+
+
 def test_only_a_chunk_of_logits_is_made_at_a_time(device, rng, monkeypatch):
     sizes, join = [], operators._join
 

@@ -126,6 +126,14 @@ def test_a_class_that_the_bias_forbids_makes_its_utterance_impossible(rng):
     assert_close([found[0][:1], found[1][:4], found[2][:2], *found[3:]], alone, 1e-12)
 
 
+@pytest.mark.usefixtures("_either_form")
+def test_a_finite_mask_that_every_path_meets_has_no_gradient(rng):
+    logits, targets = with_logits(rng, [3], [2], 4)
+    logits.values[:, 1:] = -1e30
+    with pytest.raises(ValueError, match="every path of sequence 0 meets a score near -2e"):
+        outcome(nopad.rnnt_loss, (logits, targets))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_finite_mask_is_minus_infinity_or_an_error(dtype, rng):
     logits, targets = with_logits(rng, [12], [5], 4)

@@ -10,6 +10,7 @@ from nopad.ops.rows.scan import log_sum, scan, widened
 from nopad.ops.transducer.checks import check_cells, check_prefixes
 from nopad.ops.transducer.tape import cell_offsets
 from nopad.tensors.arrays import HostArray, like
+from nopad.tensors.checks import refuse_finite_masks
 from nopad.tensors.offsets import from_lengths, positions, sequence_ids
 from nopad.tensors.shape import Shape
 from nopad.torch_bridge.transfers import each_sample
@@ -29,7 +30,7 @@ def loss(
         check_cells(rows, frames, sample, labels, logits.shape[1], blank)
     for sample in each_sample(logits):
         refuse_probabilities("rnnt_loss", sample, cell_offsets(frames, labels))
-    return _sum_paths(logits, frames, targets, labels, blank)
+    return _checked("rnnt_loss", _sum_paths(logits, frames, targets, labels, blank), goes_back)
 
 
 def joined_loss(
@@ -51,7 +52,16 @@ def joined_loss(
     frame, prefix = frames.offsets[utterance] + t, prefixes.offsets[utterance] + u
     hidden = encoded[like(frame, encoded)] + predicted[like(prefix, encoded)]
     logits = linear(hidden.tanh() if activation == "tanh" else hidden.relu(), weight, bias)
-    return _sum_paths(logits, frames, targets, labels, blank)
+    return _checked(
+        "transducer_loss", _sum_paths(logits, frames, targets, labels, blank), goes_back
+    )
+
+
+def _checked(op: str, losses: Tensor, goes_back: bool) -> Tensor:
+    if goes_back:  # the loss itself is right
+        for sample in each_sample(losses):
+            refuse_finite_masks(op, -sample)
+    return losses
 
 
 def _cells(frames: Shape, labels: Shape) -> tuple[HostArray, ...]:

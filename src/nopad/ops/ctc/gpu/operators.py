@@ -10,12 +10,12 @@ from torch import Tensor
 from nopad.gpu import wide
 from nopad.gpu.launch import device_copy, device_offsets, launch
 from nopad.ops.ctc.checks import as_slots, check_labels
+from nopad.ops.ctc.gpu.checks import refuse_probabilities
 from nopad.ops.ctc.gpu.frames import fill_gradient, fill_norms, fill_occupancy
 from nopad.ops.ctc.gpu.recursion import sweep
 from nopad.tensors.arrays import HostArray, like, to_host
 from nopad.tensors.offsets import from_lengths
 from nopad.tensors.shape import Shape
-from nopad.torch_bridge.internals import assert_in_graph
 
 # Above this, the frames are cut into segments, each recomputed from a checkpoint on the way back.
 # The bits are the same either way.
@@ -23,7 +23,6 @@ _WORKSPACE_BYTES = 256 << 20
 _PAIR_BLOCKS = (64, 256, 512)  # a thread for each pair
 _OCCUPANCY_TILE = {"FRAMES": 16, "LABELS": 32, "SLOTS": 64}
 _TILE_SCORES, _TILE_CLASSES = 1024, 512
-_FEWEST_JUDGED = 8  # fewer logits might sum to 1 by chance
 _MOST_PROGRAMS = 65535  # on a grid's second axis
 
 
@@ -43,7 +42,7 @@ def forward(
     frames, sizes = shape.lengths, label_shape.lengths
     count, most_pairs = len(frames), int(sizes.max(initial=0)) + 1
     slots = as_slots(slots, classes, label_shape)
-    _refuse_probabilities(logits, shape)
+    refuse_probabilities("ctc_loss", logits)
 
     trail_widths = sizes if slots else np.zeros_like(sizes)
     segment, segments = _cut(frames, trail_widths)
@@ -136,13 +135,3 @@ def greedy_decode(logits: Tensor, shape: Shape, blank: int) -> tuple[Tensor, Ten
     previous = torch.cat([zero, path]).index_fill_(0, bounds, blank)[:-1]
     spells = (path != blank) & (path != previous)
     return path[spells], torch.cat([zero, spells.cumsum(0)])[bounds].cpu()
-
-
-def _refuse_probabilities(logits: Tensor, shape: Shape) -> None:
-    """On the device, so that the host does not wait. It judges by up to 64 frames of the batch."""
-    some = logits[:: 1 + shape.rows // 64]
-    if some.numel() >= _FEWEST_JUDGED and some.shape[1] > 1:
-        assert_in_graph(
-            (some.amin() < 0) | ~((some.sum(1) - 1).abs().amax() <= 0.01),
-            "ctc_loss: logits holds probabilities. Pass their logarithm, or the raw scores.",
-        )

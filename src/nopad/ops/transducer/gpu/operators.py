@@ -12,19 +12,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from nopad.gpu.launch import device_copy, device_offsets, launch
+from nopad.ops.ctc.gpu.checks import refuse_finite_masks, refuse_probabilities
 from nopad.ops.transducer.checks import check_cells, check_prefixes
 from nopad.ops.transducer.gpu.cells import fill_slopes, record
 from nopad.ops.transducer.gpu.lattice import advance, retreat
 from nopad.ops.transducer.tape import BLANK, LABEL, NO_LABEL, PLANES, cell_offsets, least_share
 from nopad.tensors.arrays import like, to_host
 from nopad.tensors.shape import Shape
-from nopad.torch_bridge.internals import assert_in_graph
 
 _CHUNK_BYTES = 128 << 20
 _INDEX_BYTES = 128  # for each cell of a chunk, with what it takes to compute them
 _STRIPS = (32, 128, 512)  # a thread for each prefix
 _TILE_SCORES, _TILE_CLASSES, _TILE_CELLS = 2048, 512, 128
-_FEWEST_JUDGED = 8  # fewer logits might sum to 1 by chance
 
 
 class _Cells(NamedTuple):
@@ -81,7 +80,7 @@ class _Batch:
         args = *arrays, cells.places, cells.nexts, count, self.cells, classes, self.blank
         launch(kernel, (-(-count // height),), *args, CELLS=height, CLASSES=width)
 
-    def sum_paths(self, tape: Tensor, goes_back: bool) -> Tensor:
+    def sum_paths(self, op: str, tape: Tensor, goes_back: bool) -> Tensor:
         """Return the losses, and if `goes_back`, replace the tape's scores by shares."""
         count, frames = self.frames.sequences, self.frames.rows
         trail, edges = tape.new_empty((2, self.cells * goes_back)), tape.new_empty((2, 2, frames))
@@ -90,7 +89,9 @@ class _Batch:
         args = tape, trail, edges, totals, *self.offsets, self.cells, frames
         strip = {"PREFIXES": size, "num_warps": -(-size // 32)}
         launch(advance, (count,), *args, int(goes_back), **strip)
-        launch(retreat, (count * goes_back,), *args, **strip)
+        if goes_back:  # the loss itself is right
+            refuse_finite_masks(op, totals[:, 0])
+            launch(retreat, (count,), *args, **strip)
         return totals[:, 0].clone(memory_format=torch.contiguous_format)
 
 
@@ -105,12 +106,12 @@ def loss(
     goes_back: bool,
 ) -> tuple[Tensor, Tensor]:
     check_cells(rows, frames, to_host(targets), labels, logits.shape[1], blank)
-    _refuse_probabilities(logits)
+    refuse_probabilities("rnnt_loss", logits)
     batch = _Batch(frames, targets, labels, blank, logits)
     tape = logits.new_empty((PLANES, batch.cells))
     for cells in batch.chunks(0):
         batch.sweep(record, tape, logits, cells.numbers, cells=cells)
-    return batch.sum_paths(tape, goes_back), tape
+    return batch.sum_paths("rnnt_loss", tape, goes_back), tape
 
 
 def loss_backward(
@@ -152,7 +153,7 @@ def joined_loss(
         logits, rows = _join(cells, encoded, predicted, weight, bias, activation)[1:]
         batch.sweep(record, tape, logits, rows, cells=cells)
         del logits  # before the next chunk's are made
-    return batch.sum_paths(tape, goes_back), tape
+    return batch.sum_paths("transducer_loss", tape, goes_back), tape
 
 
 def joined_loss_backward(
@@ -213,13 +214,3 @@ def _join(
         weight.new_zeros(len(weight)) if bias is None else bias, hidden, weight.T, out=logits
     )
     return hidden, logits, torch.arange(len(hidden), device=hidden.device)
-
-
-def _refuse_probabilities(logits: Tensor) -> None:
-    """On the device, so that the host does not wait. It judges by up to 64 cells of the batch."""
-    some = logits[:: 1 + len(logits) // 64]
-    if some.numel() >= _FEWEST_JUDGED and some.shape[1] > 1:
-        assert_in_graph(
-            (some.amin() < 0) | ~((some.sum(1) - 1).abs().amax() <= 0.01),
-            "rnnt_loss: logits holds probabilities. Pass their logarithm, or the raw scores.",
-        )
