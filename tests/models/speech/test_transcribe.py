@@ -1,3 +1,5 @@
+import itertools
+import sys
 import tracemalloc
 
 import numpy as np
@@ -37,9 +39,13 @@ def test_hotwords_and_a_language_model_steer_the_text(speech, saved, tmp_path):
 @pytest.mark.parametrize("samples", [0, 4, 5, 79, 80, 81, 85, 136, 137, 999])
 def test_windows_join_with_no_frame_lost_or_doubled(samples):
     """Here a frame is made of 5 samples, and is the number of the first."""
-    found = list(audio.windows(np.array_split(np.arange(samples, dtype="f4"), 7), 4, 20, 3))
+    found = list(audio.windows(np.array_split(np.arange(samples, dtype="f4"), 7), 4, 20, 2, 2))
     heard = [it for it in found if len(it.samples) >= 5]
-    frames = [at for it in heard for at in sliding_window_view(it.samples, 5)[::4, 0][it.kept]]
+    frames = []
+    for window in heard:
+        kept = sliding_window_view(window.samples, 5)[::4, 0][window.kept].tolist()
+        assert frames[-2:] in ([], kept[:2])
+        frames[-2:] = kept
     assert frames == [*range(0, samples - 4, 4)]
     assert sum(it.news for it in found) == samples
 
@@ -67,6 +73,53 @@ def test_a_long_file_keeps_its_words_and_times_in_flat_memory(saved, tmp_path):
         np.testing.assert_allclose([it[1:3] for it in found.words], times)
         assert sum(seconds) == pytest.approx(6.98 * count)
     assert peaks[2] < 1.5 * peaks[1]
+
+
+@pytest.mark.parametrize("lags", [(1, -1), (-1, 1)])
+def test_a_letter_that_two_windows_put_in_different_frames_is_heard_once(lags, saved):
+    class Lagging:
+        def __call__(self, waveforms):
+            classes = sliding_window_view(waveforms[0], REACH)[::HOP, 0] * 16
+            return 20 * np.eye(10, dtype=np.float32)[np.roll(classes.astype(int), next(turns))]
+
+    model, lagging, turns = Recognizer.load(saved), Lagging(), itertools.cycle(lags)
+    lagging.extractor, model._network = model._network.extractor, lagging
+    for frame in 1349, 1350, 1399, 1400, 1401, 1449, 1450:  # the windows share 1300 to 1500
+        waveform = np.zeros(2000 * HOP, np.float32)
+        waveform[frame * HOP] = 5 / 16
+        assert model.transcribe([waveform])[0].text == "A", frame
+
+
+@pytest.mark.parametrize("kind", ["mp3", "ogg", "flac", "wav", "headless.mp3"])
+def test_a_file_is_never_read_in_part(kind, tmp_path):
+    loud_then_quiet = np.concatenate([*noise(48_000), np.zeros(96_000)])
+    soundfile.write(path := tmp_path / f"a.{kind}", loud_then_quiet, 16_000)
+    whole = path.read_bytes()
+    for tail in b"TAG" + b"x" * 125, bytes(9000), b"APETAGEX" + b"x" * 9000:
+        if kind in ("mp3", "wav"):
+            path.write_bytes(whole + tail)
+        assert sum(map(len, audio.read_blocks(path, 16_000))) == len(loud_then_quiet)
+    if kind == "wav":  # a recorder that stopped before it wrote the length
+        path.write_bytes(whole[:4] + bytes([36, 0, 0, 0]) + whole[8:40] + bytes(4) + whole[44:])
+    elif kind == "headless.mp3":  # its length is guessed from its first bit rate
+        path.write_bytes(whole[whole.index(whole[:2], 100) :])
+    else:
+        path.write_bytes(whole + whole)
+    with pytest.raises(audio.UnreadableError, match=r"only \d+% of it can be read"):
+        list(audio.read_blocks(path, 16_000))
+
+
+def test_an_mp3_may_start_with_other_bytes(tmp_path):
+    soundfile.write(path := tmp_path / "a.mp3", *noise(48_000), 16_000)
+    path.write_bytes(bytes(100) + path.read_bytes())
+    assert sum(map(len, audio.read_blocks(path, 16_000))) == 48_000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, names are always Unicode")
+def test_a_name_need_not_be_unicode(tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.zeros(99), 8000)
+    path = (tmp_path / "a.wav").rename(tmp_path / "caf\udce9.wav")
+    assert sum(map(len, audio.read_blocks(path, 8000))) == 99
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ _TRANSCRIBE = "Recognizer.transcribe"
 _PICKLE_VERSION = 1
 _FRAMES_PER_THREAD = 768  # in a batch
 # Attention's work grows with the square of the length, and these models never heard more.
-_WINDOW_SECONDS, _CONTEXT_SECONDS = 30, 2
+_WINDOW_SECONDS, _CONTEXT_SECONDS = 30, 1
 
 
 @public("nopad.models")
@@ -208,15 +208,18 @@ class Recognizer:
     ) -> Transcription:
         hop, reach = self._network.extractor.hop, self._network.extractor.reach
         context = max(_CONTEXT_SECONDS * self.rate, reach + hop) // hop
-        frames = max(_WINDOW_SECONDS * self.rate // hop, 3 * context)
+        frames, shared = max(_WINDOW_SECONDS * self.rate // hop, 6 * context), 2 * context
+        held = np.empty((0, len(self.labels)), np.float32)
         pieces: list[tuple[str, list[Word]]] = []
         stream.reset()
-        for window in audio.windows(blocks, hop, frames, context):
+        for window in audio.windows(blocks, hop, frames, context, shared):
             if len(window.samples) >= reach:
                 logits = self._network([window.samples])[window.kept]
                 if not np.isfinite(logits).all():
                     raise audio.UnreadableError("the model's scores for it are not finite.")
-                stream.feed(logits)
+                logits = audio.joined(held, logits)
+                ready, held = np.split(logits, [len(logits) if window.is_last else -shared])
+                stream.feed(ready)
             pieces.append(stream.hypotheses()[0][:2] if window.is_last else stream.take_settled())
             if progress:
                 progress(window.news / self.rate)
