@@ -13,8 +13,8 @@ import numpy as np
 
 import nopad
 from nopad import Ragged
-from nopad.cpu.compiler.jit import inline, serial
 from nopad.cpu.compiler.numba_internals import compiler_lock
+from nopad.cpu.jit import inline, serial
 from nopad.cpu.runtime import pool
 from nopad.cpu.runtime.atomics import fetch_add, read
 from nopad.cpu.runtime.call import entry

@@ -26,7 +26,8 @@ def test_the_pools_handshake_keeps_its_order(on_arm):
     """Neither x86 nor an emulator on it would show a weaker one, nor an addition of 0 dropped."""
     code = """if True:
         import numpy as np
-        from nopad.cpu.compiler import boundary, jit, linker
+        from nopad.cpu import jit
+        from nopad.cpu.compiler import boundary, linker
         from nopad.cpu.runtime import pool
 
         @jit.routine

@@ -6,8 +6,8 @@ import numba
 import numpy as np
 import pytest
 
-from nopad.cpu import gemm, vecmath
-from nopad.cpu.compiler import cache, jit, tracing
+from nopad.cpu import gemm, jit, vecmath
+from nopad.cpu.compiler import cache, tracing, units
 from nopad.cpu.compiler.digest import digest
 from nopad.ops.rnn.cpu import cells, layer
 from nopad.tensors import limits
@@ -15,7 +15,7 @@ from nopad.tensors import limits
 KERNEL = """
 import logging, pathlib, sys
 import numpy as np
-from nopad.cpu.compiler.jit import serial
+from nopad.cpu.jit import serial
 from nopad.cpu.simd import load, sum_lanes
 
 @serial
@@ -211,12 +211,14 @@ def test_the_key_ignores_docstrings_and_cached_results():
 
 def test_no_key_changes_as_kernels_are_compiled_and_run():
     def keys():
-        return [digest(each, package="nopad") for each in (jit.Unit, jit.Routine, layer._forward)]
+        return [
+            digest(each, package="nopad") for each in (units.Unit, units.Routine, layer._forward)
+        ]
 
     before = keys()
     new = jit.serial(lambda x: x + 1)
     new.build((numba.int64,))
-    del jit.units[new.name]
+    del units.units[new.name]
     assert keys() == before
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from nopad.cpu import simd, vecmath
 from nopad.cpu.compiler import target
-from nopad.cpu.compiler.jit import serial
 from nopad.cpu.gemm import Rows, leading, multiply, padded, panel_width
+from nopad.cpu.jit import serial
 from nopad.cpu.packing import pack, pack_transposed
 from nopad.cpu.simd import flat, lanes, load, store
 

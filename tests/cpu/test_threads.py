@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import nopad
-from nopad.cpu.compiler.jit import inline
+from nopad.cpu.jit import inline
 from nopad.cpu.runtime import call
 from nopad.cpu.runtime.call import allocate, entry
 from nopad.cpu.runtime.scheduler import poll, run, sequence_span, span, task_count, team_for

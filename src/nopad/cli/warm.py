@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from nopad.cli import samples
     from nopad.cpu.compiler import cache, cross
-    from nopad.cpu.compiler.jit import count_loaded
+    from nopad.cpu.compiler.units import count_loaded
     from nopad.cpu.runtime.pool import the_pool
 
     baselines = [] if args.cpu is None else cross.baselines_of(args.cpu)

@@ -14,7 +14,6 @@ from numba import types
 
 from nopad.cpu import instructions
 from nopad.cpu.compiler import target
-from nopad.cpu.compiler.jit import routine, serial
 from nopad.cpu.compiler.numba_internals import ir_type
 from nopad.cpu.compiler.tracing import (
     Buffer,
@@ -26,6 +25,7 @@ from nopad.cpu.compiler.tracing import (
     loop,
     traced,
 )
+from nopad.cpu.jit import routine, serial
 from nopad.cpu.simd import (
     Vector,
     any_lane,

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nopad.cpu.compiler import target
-from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.compiler.tracing import Value, Variable, VectorType, coerce, loop, traced, when
 from nopad.cpu.formats import format_of, trailer_of
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.simd import lanes, load, minimum, prefetch, store, where
 from nopad.tensors.arrays import HostArray
 

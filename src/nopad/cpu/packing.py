@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.compiler.tracing import traced
 from nopad.cpu.gemm import PANEL_VECTORS
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.simd import lanes, load, shuffle, splat, store
 from nopad.tensors.arrays import HostArray
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import serial
+from nopad.cpu.jit import serial
 from nopad.decoding.scripts import is_mark, word_symbols
 from nopad.decoding.text_files import entries_of
 from nopad.decoding.vocabulary import Vocabulary

@@ -11,8 +11,8 @@ of rows is carried from the end of one attention to the start of the next while 
 import math
 from typing import Any, NamedTuple
 
-from nopad.cpu.compiler.jit import inline, subroutine
 from nopad.cpu.compiler.tracing import Buffer, traced
+from nopad.cpu.jit import inline, subroutine
 from nopad.cpu.runtime.call import Call, allocate, entry, flush_denormals
 from nopad.cpu.runtime.crew import phase
 from nopad.cpu.runtime.scheduler import Task, part_of, poll, run, team_for

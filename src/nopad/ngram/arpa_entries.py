@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, serial, subroutine
+from nopad.cpu.jit import inline, serial, subroutine
 from nopad.ngram.packed import find_slot, hash_bytes, read_at, write_at
 from nopad.ngram.tables import Ngrams, extend_key, level_of
 from nopad.tensors.arrays import HostArray

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline
+from nopad.cpu.jit import inline
 from nopad.cpu.runtime.call import Call, entry
 from nopad.cpu.runtime.scheduler import poll
 from nopad.ngram.packed import find_slot, read_at, read_bits

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import serial
+from nopad.cpu.jit import serial
 from nopad.ngram.packed import hash_bytes
 from nopad.ngram.tables import Level, Ngrams
 from nopad.tensors.arrays import HostArray

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import serial
+from nopad.cpu.jit import serial
 from nopad.ngram.arpa import read_arpa
 from nopad.ngram.kenlm import MAGIC, read_kenlm
 from nopad.ngram.source import Source

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from nopad.cpu.compiler.jit import inline
 from nopad.cpu.compiler.numba_internals import ir_type
 from nopad.cpu.compiler.tracing import Value, Variable, builder, coerce, loop, traced, when
+from nopad.cpu.jit import inline
 from nopad.tensors.arrays import HostArray
 
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, subroutine
 from nopad.cpu.compiler.tracing import traced
+from nopad.cpu.jit import inline, subroutine
 from nopad.cpu.simd import from_bits, to_bits
 from nopad.ngram.packed import find_slot, read_at, read_bits
 from nopad.tensors.arrays import HostArray

@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import serial
+from nopad.cpu.jit import serial
 from nopad.ngram.arpa_entries import place_of
 from nopad.ngram.kenlm import MAGIC
 from nopad.ngram.packed import read_at

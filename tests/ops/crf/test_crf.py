@@ -8,7 +8,7 @@ import torch
 
 import nopad
 from nopad import Ragged, crf_constraints, crf_decode, crf_loss, crf_marginals, crf_nbest
-from nopad.cpu.compiler import jit
+from nopad.cpu.compiler.units import units
 from nopad.cpu.runtime import call
 from nopad.ops.crf.cpu import loss as cpu
 from nopad.tensors.ragged import shape_of
@@ -244,7 +244,7 @@ def test_a_group_of_wide_sequences_reports_all_its_work(sequences, use_threads, 
 
 def test_no_contents_need_code_of_their_own(rng):
     def compiled():
-        return {name: set(unit.versions) for name, unit in jit.units.items()}
+        return {name: set(unit.versions) for name, unit in units.items()}
 
     for run in passes(*sample_loss(rng, [3, 2])).values():
         run()

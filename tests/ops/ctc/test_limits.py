@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import nopad
-from nopad.cpu.compiler import jit
+from nopad.cpu.compiler.units import units
 from nopad.tensors import limits
 from tests.ops.ctc.entries import random_labels, random_logits
 from tests.table import as_torch, assert_same_bits
@@ -91,7 +91,7 @@ def test_beam_that_cannot_fit_is_refused_before_memory_is_filled(run_python):
 @pytest.mark.parametrize("name", PASSES)
 def test_a_small_call_compiles_all_that_a_large_one_needs(name, rng, treat_as_long):
     PASSES[name](random_logits(rng, [5, 3]), random_labels(rng, [2, 0]))
-    before = {name: len(unit.versions) for name, unit in jit.units.items() if ".ctc." in name}
+    before = {name: len(unit.versions) for name, unit in units.items() if ".ctc." in name}
     treat_as_long()
     PASSES[name](random_logits(rng, [3000, 0], 70), random_labels(rng, [300, 0], 70))
-    assert {name: len(jit.units[name].versions) for name in before} == before
+    assert {name: len(units[name].versions) for name in before} == before

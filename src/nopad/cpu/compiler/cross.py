@@ -13,7 +13,7 @@ import sys
 from importlib import import_module
 
 from nopad.cpu.compiler import target
-from nopad.cpu.compiler.jit import Signature, units
+from nopad.cpu.compiler.units import Signature, units
 
 Version = tuple[str, str, Signature]
 """The module and the name of a unit, and argument types."""

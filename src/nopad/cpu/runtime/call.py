@@ -17,10 +17,11 @@ from numba import types
 
 from nopad.cpu.compiler import target
 from nopad.cpu.compiler.boundary import address_of, call_python
-from nopad.cpu.compiler.jit import Serial, inline, routine
 from nopad.cpu.compiler.numba_internals import PYTHON_ERROR, fingerprint
 from nopad.cpu.compiler.tracing import Buffer, Variable, coerce, stop_if, traced, when
+from nopad.cpu.compiler.units import Serial
 from nopad.cpu.instructions import EXACT_MODE, FLUSHING_MODE, float_mode, set_float_mode
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.runtime import memory, threads
 from nopad.cpu.runtime.atomics import APART, exchange, read
 from nopad.cpu.runtime.pool import the_pool

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, routine
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.runtime.atomics import APART, fetch_add, read, relax, replace_if
 from nopad.cpu.runtime.call import Call, allocate_zeros, stop_if_failed
 from nopad.tensors.arrays import HostArray

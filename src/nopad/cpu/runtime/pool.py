@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from nopad.cpu.compiler.jit import inline, serial
 from nopad.cpu.compiler.tracing import call_address, traced
+from nopad.cpu.jit import inline, serial
 from nopad.cpu.runtime.atomics import APART, exchange, fetch_add, read, relax, replace_if
 from nopad.tensors.arrays import HostArray
 

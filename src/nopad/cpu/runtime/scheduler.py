@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba import types
 
-from nopad.cpu.compiler.jit import inline, routine, subroutine
 from nopad.cpu.compiler.numba_internals import STATUS as STATUS_TYPE, alloca
 from nopad.cpu.compiler.tracing import (
     Buffer,
@@ -25,6 +24,7 @@ from nopad.cpu.compiler.tracing import (
     writing,
 )
 from nopad.cpu.instructions import float_mode, set_float_mode
+from nopad.cpu.jit import inline, routine, subroutine
 from nopad.cpu.runtime import pool
 from nopad.cpu.runtime.atomics import APART, fetch_add, read, relax, replace_if, sleep_a_millisecond
 from nopad.cpu.runtime.call import (

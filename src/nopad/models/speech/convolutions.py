@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, serial
 from nopad.cpu.compiler.tracing import traced
 from nopad.cpu.formats import FLOAT, format_of, room_for
 from nopad.cpu.gemm import Rows, leading, multiply
+from nopad.cpu.jit import inline, serial
 from nopad.cpu.packing import copy
 from nopad.cpu.runtime.call import Call, allocate, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, poll, run, team_for

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, subroutine
+from nopad.cpu.jit import inline, subroutine
 from nopad.cpu.packing import clear
 from nopad.cpu.runtime.call import Call, allocate, allocate_zeros, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, poll, run, task_count

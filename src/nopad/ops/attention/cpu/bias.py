@@ -4,7 +4,7 @@ A block's *strip* has a number per diagonal, starting from that of its last key 
 the lanes of any key's row meet neighbouring numbers of the strip.
 """
 
-from nopad.cpu.compiler.jit import inline, subroutine
+from nopad.cpu.jit import inline, subroutine
 from nopad.cpu.packing import clear
 from nopad.cpu.simd import lanes, load, store
 from nopad.ops.attention.cpu.blocks import KEYS, SCORE_ROW, STRIP, TILE, Block, Problem, whole

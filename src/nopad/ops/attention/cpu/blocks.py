@@ -11,8 +11,8 @@ import numpy as np
 from numba import types
 
 from nopad.cpu.compiler import target
-from nopad.cpu.compiler.jit import inline, routine, subroutine
 from nopad.cpu.compiler.tracing import VectorType, coerce, traced
+from nopad.cpu.jit import inline, routine, subroutine
 from nopad.cpu.packing import transpose_square
 from nopad.cpu.runtime.call import Call, allocate
 from nopad.cpu.runtime.scheduler import Task, Team, span, team_for

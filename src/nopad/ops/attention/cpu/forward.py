@@ -2,7 +2,7 @@
 
 import math
 
-from nopad.cpu.compiler.jit import inline, routine
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.runtime.call import Call, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, poll, run, task_count
 from nopad.cpu.simd import lanes, load, maximum, prefetch, splat, store, where

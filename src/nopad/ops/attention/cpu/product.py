@@ -7,8 +7,8 @@ often one vector wide, and take less time than that plan.
 from typing import Any
 
 from nopad.cpu.compiler import target
-from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.compiler.tracing import Variable, loop, traced, when
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.simd import fma, lanes, load, splat, store
 from nopad.tensors.arrays import HostArray
 

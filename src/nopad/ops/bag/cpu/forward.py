@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from nopad.cpu.compiler.jit import inline
 from nopad.cpu.compiler.target import CACHE_LINE_BYTES
 from nopad.cpu.compiler.tracing import Value, Variable, coerce, loop, traced, when
+from nopad.cpu.jit import inline
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, entry
 from nopad.cpu.runtime.scheduler import Task, Team, run, sequence_span, task_count, team_for

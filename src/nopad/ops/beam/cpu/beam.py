@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, routine
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, allocate, entry
 from nopad.cpu.runtime.scheduler import Task, run, team_for

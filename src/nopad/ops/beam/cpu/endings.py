@@ -6,7 +6,7 @@ where nothing better comes, so its score stays that of real paths.
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, subroutine
+from nopad.cpu.jit import inline, subroutine
 from nopad.ops.beam.cpu import reading, words
 from nopad.ops.beam.cpu.slots import (
     NEXT_BLANK,

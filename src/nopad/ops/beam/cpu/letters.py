@@ -3,7 +3,7 @@
 An entry has the kind in its low bits. Above them may be the letter in the language model's case.
 """
 
-from nopad.cpu.compiler.jit import inline
+from nopad.cpu.jit import inline
 from nopad.tensors.arrays import HostArray
 
 # A MARK is punctuation or a space. A letter that is ALONE needs no space to begin or end a word.

@@ -6,7 +6,7 @@ saw last. Only marks are chosen here, so texts and scores are the same with or w
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, subroutine
+from nopad.cpu.jit import inline, subroutine
 from nopad.ops.beam.cpu.slots import (
     BEST_MARK,
     BLANK_MARK,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, serial
+from nopad.cpu.jit import inline, serial
 from nopad.ops.beam.cpu.letters import MARK, SPACE, kind_of
 from nopad.ops.beam.cpu.trie import NO_TEXTS, OUTSIDE, ROOT, Trie, child_of
 from nopad.tensors.arrays import HostArray

@@ -5,7 +5,7 @@ letters, an apostrophe waits to see whether it is inside a word, and the symbols
 cut into words.
 """
 
-from nopad.cpu.compiler.jit import inline, subroutine
+from nopad.cpu.jit import inline, subroutine
 from nopad.ops.beam.cpu import phrases
 from nopad.ops.beam.cpu.letters import (
     ALONE,

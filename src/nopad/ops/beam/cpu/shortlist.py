@@ -6,7 +6,7 @@ subwords, nearly all of a search's time would go to those that the model did not
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import subroutine
+from nopad.cpu.jit import subroutine
 from nopad.cpu.simd import lanes, load, max_lanes
 from nopad.tensors.arrays import HostArray
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from numba import types
 
-from nopad.cpu.compiler.jit import inline, subroutine
 from nopad.cpu.compiler.tracing import Buffer, traced
+from nopad.cpu.jit import inline, subroutine
 from nopad.ops.beam.cpu.shortlist import BEYOND_THE_WIDTH
 from nopad.ops.beam.cpu.words import NONE, PLACES, SUMS, Readings, Scorer, reads_text
 from nopad.ops.rows.cpu.softmax import padded

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, routine, subroutine
 from nopad.cpu.compiler.tracing import traced
+from nopad.cpu.jit import inline, routine, subroutine
 from nopad.cpu.runtime.scheduler import poll
 from nopad.cpu.simd import Vector, lanes, load, max_lanes, maximum, minimum, store, where
 from nopad.cpu.vecmath import exp_nonpositive, log

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, serial
+from nopad.cpu.jit import inline, serial
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, entry
 from nopad.ops.beam.cpu import slots, steps, words

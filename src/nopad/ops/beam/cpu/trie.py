@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline
+from nopad.cpu.jit import inline
 from nopad.tensors.arrays import HostArray
 
 OUTSIDE, ROOT = 0, 1  # the nodes of what begins no text, and of the empty prefix

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, subroutine
 from nopad.cpu.compiler.tracing import traced
+from nopad.cpu.jit import inline, subroutine
 from nopad.ngram.tables import NO_NGRAMS, Ngrams, score_word
 from nopad.ops.beam.cpu.phrases import NO_HOTWORDS, Hotwords
 from nopad.ops.beam.cpu.trie import NO_TEXTS, ROOT, Trie

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline
 from nopad.cpu.gemm import PANEL_VECTORS, Rows, leading, multiply, whole_panels
+from nopad.cpu.jit import inline
 from nopad.cpu.packing import copy, copy_padded, pack_transposed
 from nopad.cpu.runtime.call import Call, allocate, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, poll, run, span, task_count, team_for

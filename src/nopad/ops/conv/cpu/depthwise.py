@@ -6,8 +6,8 @@ far apart that a window's would share a few cache sets, and a line has no edges 
 
 from typing import Any
 
-from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.compiler.tracing import Variable, loop, traced
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.runtime.call import Call, allocate, allocate_zeros, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, poll, run, span, task_count, team_for
 from nopad.cpu.simd import fma, lanes, load, prefetch, splat, store, where

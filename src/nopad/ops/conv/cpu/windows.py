@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline
+from nopad.cpu.jit import inline
 from nopad.cpu.runtime.call import Call, allocate
 from nopad.tensors.arrays import HostArray
 

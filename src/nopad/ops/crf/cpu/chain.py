@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nopad.cpu.compiler import target
-from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.compiler.tracing import Variable, loop, traced
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.packing import transpose_square
 from nopad.cpu.runtime.call import Call, allocate
 from nopad.cpu.simd import Vector, load, load_as, max_lanes, maximum, splat, store, where

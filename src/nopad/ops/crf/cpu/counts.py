@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.gemm import PANEL_VECTORS, Rows, leading, multiply, whole_panels
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, allocate, allocate_zeros
 from nopad.cpu.runtime.scheduler import Task, poll, run, span, team_for

@@ -8,8 +8,8 @@ on the way, so these recursions need no scaling, and no test of range of their o
 import math
 from typing import Any, NamedTuple
 
-from nopad.cpu.compiler.jit import routine
 from nopad.cpu.compiler.tracing import traced
+from nopad.cpu.jit import routine
 from nopad.cpu.runtime.scheduler import poll
 from nopad.cpu.simd import Vector, load, splat, store, sum_lanes, where
 from nopad.cpu.vecmath import exp_nonpositive

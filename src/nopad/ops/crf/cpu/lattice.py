@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.compiler.tracing import traced
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.runtime.call import Call, allocate, allocate_zeros
 from nopad.cpu.runtime.scheduler import poll
 from nopad.cpu.simd import any_lane, load, maximum, splat, store, sum_lanes, where

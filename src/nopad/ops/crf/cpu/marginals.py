@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nopad.cpu.compiler.jit import inline
+from nopad.cpu.jit import inline
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, allocate, allocate_zeros, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, run

@@ -6,9 +6,9 @@ all. When one ends, the next takes its place. No sequence's bits depend on its c
 
 from typing import Any, NamedTuple
 
-from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.compiler.tracing import traced
 from nopad.cpu.gemm import Rows, leading, multiply, whole_panels
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.packing import pack
 from nopad.cpu.runtime.call import Call, allocate
 from nopad.cpu.runtime.scheduler import Task, poll, sequence_span, task_count, team_for

@@ -7,8 +7,8 @@ just the one tag that needs it.
 import math
 from typing import Any, NamedTuple
 
-from nopad.cpu.compiler.jit import inline, routine, subroutine
 from nopad.cpu.compiler.tracing import Variable, loop, traced, when
+from nopad.cpu.jit import inline, routine, subroutine
 from nopad.cpu.runtime.call import Call, allocate
 from nopad.cpu.runtime.scheduler import Task, poll
 from nopad.cpu.simd import any_lane, first_lane, load, max_lanes, maximum, splat, store

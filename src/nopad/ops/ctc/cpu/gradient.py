@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline
+from nopad.cpu.jit import inline
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, allocate_zeros, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, run, span, task_count, team_for

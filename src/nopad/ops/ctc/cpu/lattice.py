@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, routine
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.runtime.call import Call, allocate
 from nopad.cpu.simd import lanes, load, store
 from nopad.ops.rows.cpu.softmax import MARGIN, padded

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline
 from nopad.cpu.compiler.tracing import traced
+from nopad.cpu.jit import inline
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, allocate, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, run, team_for

@@ -10,8 +10,8 @@ import numpy as np
 from numba import types
 
 from nopad.cpu import wide
-from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.compiler.tracing import VectorType, coerce, loop, traced
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.runtime.scheduler import Task, poll
 from nopad.cpu.simd import Vector, any_lane, gather, lane, lanes, load, minimum, splat, sum_lanes
 from nopad.cpu.wide import Row, Wide

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, subroutine
+from nopad.cpu.jit import inline, subroutine
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, allocate, entry
 from nopad.cpu.runtime.scheduler import Task, poll, run, team_for

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.compiler.tracing import traced
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, allocate, entry
 from nopad.cpu.runtime.scheduler import Task, run, sequence_span, span, task_count, team_for

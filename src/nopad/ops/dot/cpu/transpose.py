@@ -1,6 +1,6 @@
 """Transposing a block of a matrix, a square of vectors at a time."""
 
-from nopad.cpu.compiler.jit import routine
+from nopad.cpu.jit import routine
 from nopad.cpu.packing import transpose_square
 from nopad.cpu.runtime.scheduler import Task
 from nopad.cpu.simd import lanes

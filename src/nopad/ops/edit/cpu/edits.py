@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline
+from nopad.cpu.jit import inline
 from nopad.cpu.runtime.call import Call, allocate, entry
 from nopad.cpu.runtime.scheduler import Task, poll, run, team_for
 from nopad.tensors.arrays import HostArray

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nopad.cpu.compiler.jit import inline
+from nopad.cpu.jit import inline
 from nopad.cpu.packing import copy
 from nopad.cpu.runtime.call import Call, allocate, entry
 from nopad.cpu.runtime.crew import phase

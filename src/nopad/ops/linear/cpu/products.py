@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.formats import room_for
 from nopad.cpu.gemm import PANEL_VECTORS, Columns, Rows, multiply
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.runtime.call import allocate
 from nopad.cpu.runtime.crew import Crew, new_boards, phase
 from nopad.cpu.runtime.scheduler import Task, Team, part_of, span

@@ -3,9 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
-from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.compiler.tracing import loop, traced, when
 from nopad.cpu.formats import INT8, format_of
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.packing import copy
 from nopad.cpu.simd import (
     Vector,

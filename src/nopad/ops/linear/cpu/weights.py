@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import serial
 from nopad.cpu.compiler.tracing import traced
 from nopad.cpu.formats import FLOAT, INT8, Format, feature_octaves
 from nopad.cpu.gemm import padded, panel_width
+from nopad.cpu.jit import serial
 from nopad.cpu.runtime import memory
 from nopad.ops.linear.cpu.rows import MIXED, mix
 from nopad.tensors.arrays import HostArray

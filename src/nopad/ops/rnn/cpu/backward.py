@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import call_routine, inline
 from nopad.cpu.formats import room_for
 from nopad.cpu.gemm import Columns, Rows
+from nopad.cpu.jit import call_routine, inline
 from nopad.cpu.runtime.call import Call, allocate, allocate_zeros
 from nopad.cpu.runtime.crew import NO_PART, first_part, next_part
 from nopad.cpu.runtime.scheduler import Task, poll, run

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import call_routine, inline, routine, subroutine
 from nopad.cpu.formats import room_for
 from nopad.cpu.gemm import Columns, Rows
+from nopad.cpu.jit import call_routine, inline, routine, subroutine
 from nopad.cpu.packing import clear
 from nopad.cpu.runtime.call import Call, allocate, flush_denormals
 from nopad.cpu.runtime.crew import NO_PART, Crew, first_part, next_part

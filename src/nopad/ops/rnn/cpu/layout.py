@@ -16,8 +16,8 @@ import math
 from typing import NamedTuple
 
 from nopad.cpu.compiler import target
-from nopad.cpu.compiler.jit import inline
 from nopad.cpu.gemm import padded
+from nopad.cpu.jit import inline
 from nopad.ops.rnn.options import ACTIVATIONS
 from nopad.ops.rnn.shapes import Network
 

@@ -5,10 +5,10 @@ Weights and activations are packed as floats either way, and then rounded where 
 
 from typing import Any
 
-from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.compiler.tracing import Buffer, traced
 from nopad.cpu.formats import BFLOAT16, FLOAT, encoded, format_of
 from nopad.cpu.gemm import PANEL_VECTORS, multiply, whole_panels
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.runtime.scheduler import Task, run, team_for
 from nopad.cpu.simd import lanes, load, store
 from nopad.ops.rnn.cpu.weights import Packed

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, routine, subroutine
 from nopad.cpu.formats import Format
 from nopad.cpu.gemm import panel_width
+from nopad.cpu.jit import inline, routine, subroutine
 from nopad.cpu.runtime.call import Call, allocate
 from nopad.cpu.runtime.crew import new_boards
 from nopad.cpu.runtime.scheduler import Team, team_for

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import Routine, routine
 from nopad.cpu.compiler.tracing import Variable, loop, traced, when
+from nopad.cpu.compiler.units import Routine
 from nopad.cpu.gemm import PANEL_VECTORS, Rows
+from nopad.cpu.jit import routine
 from nopad.cpu.simd import Vector, fma, load_two, maximum, minimum, shuffle, store, where
 from nopad.cpu.vecmath import sigmoid, tanh
 from nopad.ops.rnn.cpu.layout import RELU, SIGMOID, TANH, Layout, Span

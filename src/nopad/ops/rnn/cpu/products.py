@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline
 from nopad.cpu.compiler.tracing import traced
 from nopad.cpu.formats import FLOAT, format_of, room_for
 from nopad.cpu.gemm import PANEL_VECTORS, Rows, leading, whole_panels
+from nopad.cpu.jit import inline
 from nopad.cpu.packing import clear, copy, pack, transpose_square
 from nopad.cpu.runtime.call import Call, allocate, allocate_zeros
 from nopad.cpu.runtime.scheduler import Task, part_of, poll, run, span, task_count, team_for

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.compiler.tracing import traced
 from nopad.cpu.formats import INT8, encoded, feature_sizes
 from nopad.cpu.gemm import Columns, Rows, multiply
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.simd import from_bits, where
 from nopad.tensors.arrays import HostArray
 

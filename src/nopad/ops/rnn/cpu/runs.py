@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.compiler.tracing import traced
 from nopad.cpu.gemm import PANEL_VECTORS
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.packing import copy, copy_padded
 from nopad.cpu.runtime.crew import NO_PART, Crew, first_part, next_part
 from nopad.cpu.runtime.scheduler import part_of

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.compiler.tracing import Buffer, traced
 from nopad.cpu.gemm import PANEL_VECTORS, whole_panels
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.packing import clear, copy, pack, pack_transposed
 from nopad.cpu.runtime.call import Call, allocate, allocate_zeros
 from nopad.cpu.runtime.scheduler import Task, run, span, team_for

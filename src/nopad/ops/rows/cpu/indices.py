@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, routine
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, allocate, entry
 from nopad.cpu.simd import any_lane, count_bits, lanes, load_as, lowest_bit

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline
+from nopad.cpu.jit import inline
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, allocate, entry
 from nopad.cpu.runtime.scheduler import Task, run, span, task_count, team_for

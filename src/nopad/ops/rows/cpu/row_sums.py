@@ -6,9 +6,9 @@ Each sum has one owner, stays in registers, and runs in the order of its entries
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.compiler.target import CACHE_LINE_BYTES
 from nopad.cpu.compiler.tracing import Value, Variable, coerce, loop, traced, when
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.runtime.call import Call
 from nopad.cpu.runtime.scheduler import Task, run, sequence_span, task_count, team_for
 from nopad.cpu.simd import flat, fma, load, minimum, prefetch, splat, store

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from nopad.cpu.compiler import target
-from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.compiler.tracing import traced
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.runtime.call import Call
 from nopad.cpu.runtime.scheduler import Task, run, span, task_count, team_for
 from nopad.cpu.simd import (

@@ -11,9 +11,9 @@ from typing import Any
 from numba import types
 
 from nopad.cpu import simd
-from nopad.cpu.compiler.jit import inline
 from nopad.cpu.compiler.target import CACHE_LINE_BYTES
 from nopad.cpu.compiler.tracing import Value, Variable, coerce, loop, traced, when
+from nopad.cpu.jit import inline
 from nopad.cpu.packing import copy
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, allocate, entry

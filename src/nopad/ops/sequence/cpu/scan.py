@@ -5,7 +5,7 @@ A sequence is worked in blocks of rows, so that memory streams in order at any w
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline
+from nopad.cpu.jit import inline
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, allocate, entry
 from nopad.cpu.runtime.scheduler import Task, poll, run, sequence_span, task_count, team_for

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline
+from nopad.cpu.jit import inline
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, entry
 from nopad.cpu.runtime.scheduler import Task, Team, run, sequence_span, task_count, team_for

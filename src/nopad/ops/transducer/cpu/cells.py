@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, routine
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.simd import lanes, load, load_four, store
 from nopad.cpu.vecmath import exp_nonpositive
 from nopad.ops.rows.cpu import softmax

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, subroutine
 from nopad.cpu.gemm import Rows, leading, multiply, whole_panels
+from nopad.cpu.jit import inline, subroutine
 from nopad.cpu.packing import pack
 from nopad.cpu.runtime.call import Call, allocate, allocate_zeros, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, Team, poll, run, span, task_count, team_for

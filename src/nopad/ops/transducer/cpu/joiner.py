@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline, routine
 from nopad.cpu.gemm import PANEL_VECTORS, Rows, leading, multiply, whole_panels
+from nopad.cpu.jit import inline, routine
 from nopad.cpu.packing import pack_transposed
 from nopad.cpu.runtime.call import Call, allocate, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, run, span, task_count, team_for

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nopad.cpu import wide
-from nopad.cpu.compiler.jit import inline, routine, subroutine
 from nopad.cpu.compiler.tracing import traced
+from nopad.cpu.jit import inline, routine, subroutine
 from nopad.cpu.runtime.call import Call, allocate
 from nopad.cpu.runtime.scheduler import Task, poll, run, team_for
 from nopad.cpu.simd import (

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline
+from nopad.cpu.jit import inline
 from nopad.cpu.runtime.call import Call, allocate, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, run, span, task_count, team_for
 from nopad.ops.transducer.cpu.cells import (

@@ -5,7 +5,7 @@ The cuts depend on that utterance alone. So do the sums that follow them.
 
 import numpy as np
 
-from nopad.cpu.compiler.jit import inline
+from nopad.cpu.jit import inline
 from nopad.cpu.runtime.call import Call, allocate, allocate_zeros
 from nopad.cpu.runtime.scheduler import Task, poll, run, team_for
 from nopad.ops.transducer.cpu.cells import Batch, grid_of, is_negligible

@@ -1,13 +1,4 @@
-"""The compile policy: lazy, cached on disk, without the GIL or fast-math.
-
-Kernel code is Python on numbers, tuples and contiguous arrays, marked by one of:
-
-- `@inline` and `@subroutine`: helpers, of which each caller gets a copy.
-- `@routine`: compiled once, by itself, and called by its address.
-- `@serial`: called from Python. `call.entry` adds threads, an arena and a floating-point mode.
-
-The first three take positional arguments, from kernel code or from traced code.
-"""
+"""The compile policy: lazy, cached on disk, without the GIL or fast-math."""
 
 import contextlib
 import functools
@@ -18,7 +9,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -33,12 +24,10 @@ from nopad.cpu.compiler.numba_internals import (
     translate,
 )
 from nopad.cpu.compiler.tracing import (
-    Function,
     Value,
     builder,
     is_tracing,
     stop_if,
-    traced,
     unwrap,
     wrap,
     writing,
@@ -74,7 +63,7 @@ class _Callee:
         def emit(into: Any, codes: Sequence[Any]) -> Any:
             callee = numba_internals.declare(into.module, function_type(result, kinds), symbol)
             with writing(into):
-                return _call(callee, codes)
+                return emit_call(callee, codes)
 
         return result, emit
 
@@ -86,14 +75,14 @@ class _Callee:
         return wrap(result, emit(builder(), [value.code for value in values]))
 
 
-def _call(callee: Any, codes: Sequence[Any]) -> Any:
+def emit_call(callee: Any, codes: Sequence[Any]) -> Any:
     returned = numba_internals.alloca(builder(), callee.type.pointee.args[0].pointee)
     status = Value(types.int32, builder().call(callee, [returned, *codes]))
     stop_if(status != 0, status)
     return builder().load(returned)
 
 
-class _Inline(_Callee):
+class Inline(_Callee):
     attribute = "alwaysinline"
 
     def _declare(self, kinds: Signature) -> tuple[str, Kind]:
@@ -104,7 +93,7 @@ class _Inline(_Callee):
         return symbol, result
 
 
-class _Subroutine(_Inline):
+class Subroutine(Inline):
     attribute = "noinline"
 
 
@@ -177,7 +166,7 @@ def _describe(kind: Kind) -> Any:
 
 @functools.cache
 def _compiler_digest() -> str:
-    return digest(_Inline, _Subroutine, Routine, Serial, Unit, syntax.define_all, package="nopad")
+    return digest(Inline, Subroutine, Routine, Serial, Unit, syntax.define_all, package="nopad")
 
 
 class Routine(_Callee, Unit):
@@ -200,19 +189,11 @@ class Routine(_Callee, Unit):
         return self.version(tuple(map(boundary.kind_of, examples)))
 
 
-@traced
-def call_routine(address: Any, *args: Any) -> None:
-    """Call a routine that Python has chosen. It must return None."""
-    values = [unwrap(arg) for arg in args]
-    kind = function_type(types.none, [value.kind for value in values])
-    _call(builder().inttoptr(address.code, kind.as_pointer()), [value.code for value in values])
-
-
 class Serial(Unit):
     """It takes C-contiguous arrays, numbers, None and tuples of those, and may return numbers."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.__wrapped__ = self._body = _Inline(function)
+        self.__wrapped__ = self._body = Inline(function)
         self.name, self.__module__ = self._body.name, function.__module__
         super().__init__()
         self._callables: dict[bytes, Callable[[tuple[Any, ...]], Any]] = {}
@@ -230,20 +211,6 @@ class Serial(Unit):
             address = self.version(tuple(map(boundary.kind_of, args)))
             self._callables[key] = boundary.as_callable(address)
         return self._callables[key]
-
-
-def inline(function: Function) -> Function:
-    """Mark a small helper, to be merged into each caller."""
-    return cast(Function, _Inline(function))
-
-
-def subroutine(function: Function) -> Function:
-    """Mark a large helper, of which a unit gets one copy however often it calls it."""
-    return cast(Function, _Subroutine(function))
-
-
-routine = Routine
-serial = Serial
 
 
 @contextlib.contextmanager
