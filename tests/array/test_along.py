@@ -170,6 +170,13 @@ def test_the_last_ragged_axis_of_two_does_the_same(name):
     torch.testing.assert_close([part for item in got for part in item], expected)
 
 
+def test_an_outer_level_is_reduced_after_the_inner():
+    r = Ragged.from_list([[[1, 2], [3]], [[4]]], levels=2)
+    with pytest.raises(ValueError, match=r"as in r\.sum\(2\)"):
+        r.sum(1)
+    assert r.sum(2).sum(1).tolist() == [6, 4]
+
+
 def test_a_dense_operand_spreads_through_every_level():
     x = Ragged(np.zeros(5), [0, 1, 1, 3], [0, 2, 2, 5])
     assert (x + np.arange(3).reshape(3, 1, 1)).tolist() == [[[0, 0]], [], [[], [2, 2, 2]]]
@@ -205,6 +212,27 @@ def test_floats_keep_their_dtype(dtype):
     for name in ("centre", "log_softmax", "logsumexp", "std", "ties", "group_norm", "avg_pool"):
         assert TORCH[name](x).dtype == dtype
     torch.testing.assert_close(x.cumsum(1).values, x.double().cumsum(1).values.to(dtype))
+
+
+def test_a_circular_pad_wraps_what_a_cut_leaves():
+    x = Ragged.from_lengths(torch.arange(7.0)[:, None], [3, 4])
+    for sizes in [(0, 0, -1, 2), (0, 0, 1, -1), (0, 0, -1, -1)]:
+        expected = [F.pad(it[None, None], sizes, "circular")[0, 0].tolist() for it in x]
+        assert F.pad(x, sizes, "circular").tolist() == expected
+
+
+def test_a_pad_of_nothing_is_a_copy():
+    x = Ragged.from_lengths(torch.ones(3, 2), [2, 1])
+    F.pad(x, (0, 0, 0, 0))[:, 0] = 0
+    assert x.all()
+
+
+def test_windows_at_the_limits_of_half_precision():
+    x = Ragged.from_lengths(torch.full((6, 1), 4e4).half(), [3, 3])
+    assert F.avg_pool1d(x, 3).tolist() == [[[4e4]], [[4e4]]]
+    masked, options = x * -np.inf, {"padding": 1, "dilation": 2, "return_indices": True}
+    expected = F.max_pool1d(masked[0].T, 2, 1, **options)[1].T.tolist()
+    assert F.max_pool1d(masked, 2, 1, **options)[1].tolist() == [expected] * 2
 
 
 def test_batch_norm_trains_on_the_rows_that_exist():

@@ -62,6 +62,17 @@ def test_unsigned_integers_sum_exactly(kind):
     assert x.sum(1).tolist() == [2**63 + 1, 2**63 + 5]
 
 
+@pytest.mark.parametrize("kind", [np.asarray, torch.as_tensor])
+def test_assignment_takes_a_view_of_the_values(kind):
+    r = Ragged.from_lengths(kind(np.arange(6)), [2, 2, 2])
+    r[0] += 10
+    r[1:] = r[:2]
+    r[0] = r[2]
+    assert r.tolist() == [[2, 3], [10, 11], [2, 3]]
+    r[r > 10] = r[0][0]
+    assert r.tolist() == [[2, 3], [10, 2], [2, 3]]
+
+
 def test_assignment_writes_to_the_values():
     x = Ragged.from_list([[1, 2, 3], [4, 5]])
     values = x.values

@@ -205,7 +205,13 @@ def _feature_axes(op: str, x: Ragged, axes: Any, ndim: int) -> Any:
         return tuple([_feature_axes(op, x, axis, ndim) for axis in axes])
     if axes is None:
         raise refusal(op, x, f"with no axis named, it would mix the sequences of shape {x.shape}")
-    if (axis := _axis(op, axes, ndim)) <= count_levels(x):
+    axis, levels = _axis(op, axes, ndim), count_levels(x)
+    if 0 < axis < levels:  # taking each innermost sequence alone would answer another question
+        raise ValueError(
+            f"{op}: axis {axes} of shape {x.shape} is ragged, and counts sequences, not rows. "
+            f"Reduce the last ragged axis first, as in r.sum({levels})."
+        )
+    if axis <= levels:
         kind = "ragged" if axis else "the batch"
         raise refusal(op, x, f"axis {axes} of shape {x.shape} is {kind}, not a feature axis")
     return axis - ndim

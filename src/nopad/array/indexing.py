@@ -10,7 +10,7 @@ from nopad.array.operands import beside_tensors, is_dense, is_number, rows_of, v
 from nopad.array.rows import count_to, places, running_sum
 from nopad.array.rules import Function
 from nopad.tensors.alignment import aligned
-from nopad.tensors.arrays import astype, dtype_name, like
+from nopad.tensors.arrays import astype, dtype_name, is_torch, like
 from nopad.tensors.checks import as_array, as_int, as_integers
 from nopad.tensors.ragged import (
     Ragged,
@@ -73,7 +73,8 @@ def assign(x: Ragged, key: Any, value: Any) -> None:
 def _as_source(value: Any, values: Any) -> Any:
     if is_number(value):
         return value
-    return astype(like(as_array(_OP, "the value", value), values), dtype_name(values))
+    source = astype(like(as_array(_OP, "the value", value), values), dtype_name(values))
+    return source.clone() if is_torch(source) else source  # torch refuses a view, as in r[0] = r[1]
 
 
 def look_up(op: str, _: Function, table: Any, key: Any, /, *value: Any) -> Any:

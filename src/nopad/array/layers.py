@@ -68,7 +68,9 @@ def max_pool(
     peaks, taps = windows.values.max(1)
     if not return_indices and not op.endswith("indices"):
         return with_rows(windows, peaks)
-    return with_rows(windows, peaks), with_rows(windows, like(steps, taps).gather(1, taps))
+    found = like(steps, taps).gather(1, taps)
+    found = found.where(found >= 0, found % geometry.dilation)  # the padding ties with -inf
+    return with_rows(windows, peaks), with_rows(windows, found)
 
 
 def avg_pool(
@@ -87,7 +89,7 @@ def avg_pool(
     windows, steps, lengths = _windows(op, x, geometry, 0)
     margin = geometry.before if count_include_pad else 0
     counts = ((steps >= -margin) & (steps < lengths + margin)).sum(1, keepdim=True)
-    sums = windows.values.sum(1)
+    sums = as_floats(op, x=windows.values)[0].sum(1)  # which may be too large for half precision
     return with_rows(windows, astype(sums / like(counts, sums), dtype_name(x.values)))
 
 

@@ -138,6 +138,8 @@ def pad(
     check_choice(op, "mode", mode, _PAD_MODES.values())
     if len(pad) % 2 or len(pad) > 2 * x.ndim:
         raise ValueError(f"{op}: pad must have two sizes for each of at most {x.ndim} axes.")
+    if all(size == 0 for size in pad):  # still a copy, which the caller may write to
+        return with_rows(x, concatenate([x.values]))
     features = 2 * (x.values.ndim - 1)
     if any(size != 0 for size in pad[:features]):
         x = with_rows(x, function(x.values, pad[:features], mode, value))
@@ -162,6 +164,9 @@ def _pad_steps(op: str, x: Ragged, sizes: Sequence[int], mode: str, value: Any) 
     if any(size != 0 for size in sizes[2:]):
         raise refusal(op, x, f"in shape {x.shape}, only the last ragged axis and features can grow")
     before, after = as_int(op, "a size", sizes[0]), as_int(op, "a size", sizes[1])
+    if mode == "circular" and min(before, after) < 0:  # torch wraps around what the cut leaves
+        x = _pad_steps(op, x, [min(before, 0), min(after, 0)], "constant", 0)
+        before, after = max(before, 0), max(after, 0)
     if before == 0 and after == 0:
         return x
     values, xp, count = x.values, namespace(x.values), count_sequences(x)
