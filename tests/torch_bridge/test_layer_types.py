@@ -10,7 +10,7 @@ from nopad import nn
 LAYERS = [name for name in nn.__all__ if inspect.isclass(getattr(nn, name))]
 
 
-@pytest.mark.parametrize("name", [name for name in LAYERS if name != "MultiheadAttention"])
+@pytest.mark.parametrize("name", LAYERS)
 def test_a_type_checker_sees_forward_in_a_call(name):
     owner = next(kind for kind in getattr(nn, name).__mro__ if "forward" in vars(kind))
     assert inspect.signature(owner.forward).return_annotation is not Any

@@ -1,12 +1,12 @@
 """`MultiheadAttention`: torch's module, which also attends within the sequences of a `Ragged`."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from nopad.nn.layer import Layer
+from nopad.nn.layer import Batch, Layer
 from nopad.ops.attention.api import attention
 from nopad.tensors.arrays import to_torch
 from nopad.tensors.checks import check_shape
@@ -34,9 +34,9 @@ class MultiheadAttention(Layer, torch.nn.MultiheadAttention):
 
     def forward(
         self,
-        query: Any,
-        key: Any,
-        value: Any,
+        query: Batch,
+        key: Batch,
+        value: Batch,
         key_padding_mask: Tensor | None = None,
         need_weights: bool = True,
         attn_mask: Tensor | None = None,
@@ -44,7 +44,7 @@ class MultiheadAttention(Layer, torch.nn.MultiheadAttention):
         is_causal: bool = False,
         *,
         align: Literal["start", "end"] | None = None,
-    ) -> tuple[Any, Tensor | None]:
+    ) -> tuple[Batch, Tensor | None]:
         if not (isinstance(query, Ragged) or isinstance(key, Ragged) or isinstance(value, Ragged)):
             _check_dense(query, key, value, align)
             options = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
@@ -72,6 +72,9 @@ class MultiheadAttention(Layer, torch.nn.MultiheadAttention):
             q, k, v, causal=bool(is_causal), align=align, dropout=dropout
         ).values.flatten(1)
         return q.with_values(linear(mixed, self.out_proj.weight, self.out_proj.bias)), None
+
+    if TYPE_CHECKING:
+        __call__ = forward
 
     def _to_heads(self, name: str, x: Ragged, weight: Tensor, bias: Tensor | None) -> Ragged:
         check_ragged(_OP, name, x)
