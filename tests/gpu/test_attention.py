@@ -110,6 +110,22 @@ def test_torchs_kernel_gets_no_more_sequences_than_its_grid_holds(device, monkey
     assert calls == [(size, 0, size, size) for size in (65_535, 4_465)]
 
 
+def test_torchs_kernel_trains_on_short_sequences_in_bounded_memory(device, monkeypatch):
+    counts = []
+
+    def kernel(q, k, v, offsets, *_, **__):
+        counts.append(len(offsets) - 1)
+        return v
+
+    monkeypatch.setattr(varlen, "varlen_attn", kernel)
+    monkeypatch.setattr(half, "_has_flash_attention", lambda _: True)
+    x = Ragged.from_lengths(torch.randn(1200, 16, 56).half().to(device), [1] * 1200)
+    out = nopad.attention(x.requires_grad_(), x, x)
+    assert counts == [512, 512, 176]  # each takes 128 rows of 16 x 64 float32
+    assert_same_bits(out, x)
+    assert (torch.autograd.grad(out.values.sum(), x.values)[0] == 1).all()
+
+
 def test_torchs_kernel_meets_no_hidden_nan(flash_calls, device, rng):
     drawn = sample(rng, [9], widths=(8, 8))
     clean = nopad.attention(*as_torch(drawn, "float16", device), causal=True).values

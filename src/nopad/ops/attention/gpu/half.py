@@ -13,10 +13,12 @@ from nopad.tensors.arrays import like
 from nopad.tensors.checks import as_floats, on_one_device
 from nopad.tensors.ragged import Ragged, shape_of
 from nopad.tensors.shape import Shape
-from nopad.torch_bridge.forms import uncompiled
+from nopad.torch_bridge.forms import may_train, uncompiled
 
 _OP = "attention"
 _MOST_SEQUENCES = 65_535  # of a flash call: they lie along the second axis of its grid
+_SPARE_ROWS = 128  # of float32 for each sequence, however short, in that kernel's backward pass
+_MOST_SPARE_BYTES = 256 << 20
 
 
 def attention(
@@ -73,15 +75,27 @@ def _flash_if_paired(
 def _flash(rows: list[Tensor], shape: Shape, window: tuple[int, int], scale: float) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
+    count = _sequences_per_call(rows)
+    runs = [shape.offsets[first : first + count + 1] for first in range(0, shape.sequences, count)]
+    # Slices would each cost a whole array in the backward pass.
+    lengths = [int(bounds[-1] - bounds[0]) for bounds in runs]
+    pieces = (x.split(lengths) if len(runs) > 1 else (x,) for x in rows)
     parts: list[Tensor] = []
-    for first in range(0, shape.sequences, _MOST_SEQUENCES):
-        bounds = shape.offsets[first : first + _MOST_SEQUENCES + 1]
+    for bounds, *piece in zip(runs, *pieces, strict=True):
         if bounds[0] < bounds[-1]:
-            q, k, v = (x[bounds[0] : bounds[-1]].contiguous() for x in rows)
+            q, k, v = (x.contiguous() for x in piece)
             offsets = like((bounds - bounds[0]).astype("int32"), q)
             sizes = offsets, offsets, shape.longest, shape.longest
             parts.append(varlen_attn(q, k, v, *sizes, scale=scale, window_size=window))  # type: ignore
     return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _sequences_per_call(rows: list[Tensor]) -> int:
+    if not any(may_train(x) for x in rows):
+        return _MOST_SEQUENCES
+    _, heads, width = rows[0].shape
+    spare = _SPARE_ROWS * heads * -(-width // 32) * 32 * 4  # it rounds the width up
+    return max(_MOST_SPARE_BYTES // spare, 1)
 
 
 def _has_kernel(q: Tensor, v: Tensor) -> bool:
