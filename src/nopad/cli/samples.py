@@ -108,6 +108,10 @@ def _on_host(array: Any) -> HostArray:
     return array.numpy(force=True) if is_torch(array) else np.asarray(array)
 
 
+def _in_numpy(x: Ragged) -> Ragged:
+    return Ragged(_on_host(x.values), _on_host(x.offsets))
+
+
 def _weights(make: Inputs, mode: str, projection: int = 0, **options: Any) -> dict[str, Array]:
     network = Network(parse_options("sample", mode, options), 1, 2, _WIDTH, 6, projection, True)
     return {name: make.floats(*shape) for name, shape in network.shapes(0).items()}
@@ -120,15 +124,13 @@ def _recurrent(make: Inputs, mode: str, projection: int = 0, **options: Any) -> 
 
 def _frozen(make: Inputs) -> Any:
     x, weights = make.rows(), _weights(make, "lstm")
-    on_host = x.to("cpu") if is_torch(x.values) else x
     for precision in PRECISIONS[1:]:  # for their kernels, which a GPU lacks
-        nopad.FrozenRNN("lstm", weights, precision=precision)(on_host)
+        nopad.FrozenRNN("lstm", weights, precision=precision)(_in_numpy(x))
     return nopad.FrozenRNN("lstm", weights).with_cells(x)
 
 
 def _linear(make: Inputs) -> Any:
-    x, weight = make.rows(), make.floats(3, _WIDTH)
-    x = x.to("cpu") if is_torch(x.values) else x
+    x, weight = _in_numpy(make.rows()), make.floats(3, _WIDTH)
     results = [
         nopad.FrozenLinear(weight, precision=name, activation="gelu")(x) for name in PRECISIONS
     ]
@@ -351,6 +353,7 @@ FAMILIES: dict[str, dict[str, Sample]] = {
     "sequence": {
         "sequence_pool": lambda make: [nopad.sequence_pool(make.rows(), mode) for mode in MODES],
         "sequence_softmax": lambda make: [nopad.sequence_softmax(make.rows(n)) for n in (1, 3)],
+        "cumsum": lambda make: make.rows().cumsum(1),
         "sequence_reverse": lambda make: nopad.sequence_reverse(make.rows()),
         "sequence_expand": lambda make: nopad.sequence_expand(make.rows(), make.labels()),
         "sequence_concat": lambda make: nopad.sequence_concat([make.rows(), make.rows()]),

@@ -149,8 +149,7 @@ class Ragged(ArrayProtocols[ArrayT]):
             raise TypeError("Ragged.from_padded: pass either lengths or mask=.")
         if mask is not None:
             return Ragged.from_lengths(*unmask(padded, mask))
-        values, offsets = unpad(padded, lengths)
-        return trusted(values, [offsets])
+        return _from_padded(padded, lengths)
 
     @staticmethod
     def from_arrow(array: Any) -> "Ragged[HostArray]":
@@ -303,6 +302,12 @@ class Ragged(ArrayProtocols[ArrayT]):
         levels = [abridge(level) for level in self.lod]
         lengths = levels[0] if len(levels) == 1 else f"[{', '.join(levels)}]"
         return f"Ragged({dtype_name(values)}{list(values.shape)}, {kind}, lengths={lengths})"
+
+
+@uncompiled
+def _from_padded(padded: Any, lengths: Any) -> Ragged:
+    values, offsets = unpad(padded, lengths)
+    return trusted(values, [offsets])
 
 
 def trusted(values: Any, lod: Iterable[Any]) -> Ragged:

@@ -40,6 +40,7 @@ class FrozenLinear:
         activation: None, "relu", "gelu", "gelu_tanh", "silu", "tanh" or "sigmoid".
 
     Example:
+        >>> import numpy as np
         >>> layer = FrozenLinear(np.array([[1.0, 2.0], [-1.0, 0.0]]), activation="relu")
         >>> layer(np.array([[3.0, 4.0]]))
         array([[11.,  0.]])

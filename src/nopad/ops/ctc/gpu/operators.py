@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from nopad.gpu import wide
+from nopad.gpu.checks import refuse_probabilities
 from nopad.gpu.launch import device_copy, device_offsets, launch
 from nopad.ops.ctc.checks import as_slots, check_labels
-from nopad.ops.ctc.gpu.checks import refuse_probabilities
 from nopad.ops.ctc.gpu.frames import fill_gradient, fill_norms, fill_occupancy
 from nopad.ops.ctc.gpu.recursion import sweep
 from nopad.tensors.arrays import HostArray, like, to_host

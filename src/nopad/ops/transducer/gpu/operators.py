@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from nopad.gpu.checks import refuse_finite_masks, refuse_probabilities
 from nopad.gpu.launch import device_copy, device_offsets, launch
-from nopad.ops.ctc.gpu.checks import refuse_finite_masks, refuse_probabilities
 from nopad.ops.transducer.checks import check_cells, check_prefixes
 from nopad.ops.transducer.gpu.cells import fill_slopes, record
 from nopad.ops.transducer.gpu.lattice import advance, retreat
