@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import nopad
 from nopad import FrozenRNN, Ragged
 from tests.ops.attention import entries as attention_entries, reference as attention
+from tests.ops.beam.reference import beam_search
 from tests.ops.conv import entries as conv_entries, reference as conv
 from tests.ops.crf import entries as crf_entries, reference as crf
 from tests.ops.ctc import entries as ctc_entries, reference as ctc
@@ -124,7 +125,7 @@ def _search(call, classes, beam):
 
     def reference(logits, *, beam, blank):
         scores = [ctc.log_softmax(rows.detach()) for rows in logits]
-        return _scored(ctc.beam_search(rows, beam, blank) for rows in scores)
+        return _scored(beam_search(rows, beam, blank) for rows in scores)
 
     return _row(f"{call.__name__}-{classes}", call, reference, sample, False, beam=beam, blank=0)
 
