@@ -102,7 +102,7 @@ def test_kinds_do_not_pile_up():
     x = _batch(np.asarray, [1], 2)
     for number in range(2 * prepared._MOST_KINDS):
         nopad.sequence_pool(x, "sum", pad_value=number)
-    assert len(sequence._pool._ways) <= prepared._MOST_KINDS
+    assert len(sequence._pool.__self__._ways) <= prepared._MOST_KINDS
 
 
 def test_the_offsets_become_a_tensor_only_when_asked_for(run_python):

@@ -47,9 +47,9 @@ def lanes(like: Any) -> int:
 
 
 @traced
-def flat(array: Any) -> Any:
-    """An array as a vector."""
-    return Buffer(array.dtype, array.data, [array.size])
+def flat(array: Any, size: Any = None) -> Any:
+    """An array as a vector, whose size must be given if the array is only an address."""
+    return Buffer(array.dtype, array.data, [array.size if size is None else size])
 
 
 @traced

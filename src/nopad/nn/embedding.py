@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.fx import Proxy
+from torch.nn import Parameter
 
 from nopad.nn.exporting import within_norm
 from nopad.nn.layer import Batch, Layer
@@ -12,7 +13,7 @@ from nopad.ops.prepared import prepared
 from nopad.ops.rows.cpu.indices import ID_MODES
 from nopad.ops.rows.definitions import POSITIONS, TAKE
 from nopad.tensors.checks import as_integers, check_shape, on_one_device
-from nopad.tensors.ragged import Ragged
+from nopad.tensors.ragged import Ragged, with_result
 from nopad.torch_bridge.forms import fixed, unless_exported
 
 
@@ -35,16 +36,18 @@ class Embedding(Layer, torch.nn.Embedding):
 
     def forward(self, input: Batch) -> Batch:
         # Only torch can keep a nested tensor's ragged axis, or be the root of an fx trace.
-        is_theirs = isinstance(input, Proxy) or getattr(input, "is_nested", False)
-        if (is_theirs or self._is_expanded(input)) and not isinstance(input, Ragged):
-            return super().forward(input)
-        table, frozen_row = self.weight, self.padding_idx
+        table, frozen_row, is_ragged = self.weight, self.padding_idx, isinstance(input, Ragged)
+        is_theirs = not is_ragged and (
+            isinstance(input, Proxy) or getattr(input, "is_nested", False)
+        )
+        if is_theirs or (type(table) is not Parameter and self._is_expanded(input)):
+            return super().forward(input)  # type: ignore[arg-type]
         if self.max_norm is not None:
             table = with_max_norm(table, input, self.max_norm, self.norm_type, "embedding")
         if frozen_row is not None and frozen_row < 0:  # set after construction
             frozen_row += self.num_embeddings
         rows = _look_up(table, input, self.sparse, frozen_row, self.scale_grad_by_freq)
-        return input.with_values(rows) if isinstance(input, Ragged) else rows
+        return with_result(input, rows) if is_ragged else rows
 
     if TYPE_CHECKING:
         __call__ = forward

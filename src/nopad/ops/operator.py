@@ -12,6 +12,7 @@ from nopad import torch_bridge as bridge
 from nopad.cpu.compiler.target import VECTOR_BITS
 from nopad.gpu import routing
 from nopad.gpu.support import runs_triton
+from nopad.ops.lending import lender
 from nopad.tensors.arrays import check_room, dtype_name, to_host, to_torch
 from nopad.tensors.ragged import Ragged, shape_of
 from nopad.tensors.shape import Shape
@@ -121,12 +122,23 @@ class Operator:
                 if arrays[at] is not None:
                     arrays[at] = to_host(arrays[at])
             return self.cpu(*self.with_arrays(self.with_shapes(args), arrays))
-        eager = bridge.eager
-        if (borrowed := eager.borrow_all(arrays)) is None or not self.has_back_end(arrays):
+        if (borrowed := self.borrow(arrays)) is None or not self.has_back_end(arrays):
             return bridge.registry.dispatch(self, args)
-        if self.gradient is not None and eager.needs_gradient(arrays):
-            return eager.recorder(self)(self.with_shapes(args), borrowed, *arrays)
+        if self.gradient is not None and bridge.eager.needs_gradient(arrays):
+            return bridge.eager.recorder(self)(self.with_shapes(args), borrowed, *arrays)
         return self.run(self.with_shapes(args), arrays, borrowed)
+
+    @staticmethod
+    def borrow(tensors: Sequence[Any]) -> list[Any] | None:
+        """Each one's memory or None, for `run`. None if the call needs the dispatcher."""
+        if bridge.eager.is_watched():
+            return None
+        arrays = lender(True)(tensors)
+        if arrays.pop() is None:
+            for tensor, array in zip(tensors, arrays, strict=True):
+                if array is None and tensor is not None and not bridge.internals.is_plain(tensor):
+                    return None
+        return arrays
 
     def run(self, args: Sequence[Any], tensors: Sequence[Any], borrowed: Any = None) -> Any:
         """Compute on `tensors`, the arrays in `args`, below autograd and the dispatcher.

@@ -1,22 +1,22 @@
 """Prepared calls: the way from a public function to the CPU back end, settled once per kind."""
 
-import functools
 import inspect
 import sys
-from collections.abc import Callable, Sequence
-from operator import itemgetter
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from operator import is_, itemgetter
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from nopad import torch_bridge as bridge
 from nopad.gpu import routing
+from nopad.ops.lending import lender
 from nopad.ops.operator import Operator
-from nopad.tensors.arrays import dtype_name
+from nopad.tensors.arrays import HostArray, dtype_name
 from nopad.tensors.checks import in_dtype_of
-from nopad.tensors.ragged import Ragged, shape_of
+from nopad.tensors.ragged import Ragged
 
-_PLAIN_OPTIONS = frozenset([type(None), bool, int, float, str])
+_T = TypeVar("_T")
 _MOST_KINDS = 256  # of one prepared call; an option that changes with every call would fill memory
 
 
@@ -25,18 +25,15 @@ class _Way(NamedTuple):
 
     arguments: Callable[[list[Any]], Sequence[Any]]
     constants: list[Any]
+    finish: Callable[[HostArray], Any]  # gives a result the kind of the arrays
 
 
 class Prepared:
-    """Call it with the arguments of `check`. It returns the operator's first result.
+    """`call` takes the arguments of `check`, and returns the operator's first result.
 
     `check` runs for each new kind of arguments. If it hands the arrays on as they are, under the
     schema's names, later calls of that kind skip it, and their memory goes to the CPU back end.
-
-    A kind is the options, the arrays' types, dtypes and shapes, and whether a gradient is wanted.
-    Of what changes from batch to batch, which is rows, innermost sequences and the sizes of an
-    array of integers, it tells only which are equal. So `check` may ask no more than that, and
-    reads no contents.
+    So `check` may ask no more than `lending` puts in a kind, and reads no contents.
     """
 
     def __init__(self, operator: Operator, check: Callable[..., Sequence[Any]]) -> None:
@@ -44,61 +41,22 @@ class Prepared:
         self._names = list(inspect.signature(check).parameters)
         self._ways: dict[tuple[Any, ...], _Way | None] = {}
 
-    def __call__(self, *given: Any) -> Any:
-        eager = None if sys.modules.get("torch") is None else bridge.eager
-        if (eager is not None and eager.is_watched()) or routing.interpreted:
-            return self._call_checked(given, self._check(*given))
-        # Each argument, and after them each `Shape`. In `on_host`, an array stands for a tensor.
-        on_host, tensors = list(given), {}
-        kind: list[Any] = []
-        sizes: list[int] = []
-        for at, part in enumerate(given):
-            form, shape = type(part), None
-            if form in _PLAIN_OPTIONS:
-                kind += form, part
-                continue
-            if form is Ragged:
-                ragged, shape, part = part, part._shape, part._values
-                if shape is None or ragged._lod or shape.tensor is not None:
-                    shape = shape_of(self._operator.name, f"{self._names[at]}.offsets", ragged)
-                on_host.append(shape)
-                form = type(part)
-            if eager is not None and form in eager.PLAIN_TYPES:
-                tensors[at], part = part, eager.borrow(part)
-            elif form is tuple and _PLAIN_OPTIONS.issuperset(map(type, part)):
-                kind += tuple(map(type, part)), part
-                continue
-            elif form is not np.ndarray or not (part.flags.c_contiguous and part.flags.aligned):
-                part = None
-            if part is None or not (size := part.shape) or (shape and size[0] != shape.rows):
-                return self._call_checked(given, self._check(*given))
-            on_host[at] = part
-            if shape is not None:
-                kind += form, (part.dtype, size[1:])
-                sizes += size[0], shape.sequences
-            else:
-                kind += form, (part.dtype, len(size) if part.dtype.kind == "i" else size, None)
-                sizes += size
-        trains = eager is not None and eager.needs_gradient(tensors.values())
-        key = (*kind, *map(sizes.index, sizes), trains)
-        if (way := self._ways.get(key)) is None:
+    def call(self, *given: Any) -> Any:
+        parts = _parts_and_kind(given)
+        if (kind := parts.pop()) is None or (way := self._ways.get(kind)) is None:
             args = self._check(*given)
-            if key not in self._ways:
-                if len(self._ways) >= _MOST_KINDS:
-                    self._ways.clear()
-                self._ways[key] = self._find_way(given, args)
+            if kind is not None and kind not in self._ways:
+                _keep(self._ways, kind, self._find_way(given, args))
             return self._call_checked(given, args)
-        on_host += way.constants
-        operator, args = self._operator, way.arguments(on_host)
-        if eager is not None and trains and operator.gradient is not None:
-            for at, tensor in tensors.items():
-                on_host[at] = tensor
-            borrowed, args = operator.arrays_in(args), way.arguments(on_host)
-            result = eager.recorder(operator)(args, borrowed, *operator.arrays_in(args))
+        arguments, constants, finish = way
+        operator, lent = self._operator, arguments(parts := parts + constants)
+        if kind[-1] and operator.gradient is not None:
+            parts[: len(given)] = _values_of(given)
+            args, record = arguments(parts), bridge.eager.recorder(operator)
+            result = record(args, operator.arrays_in(lent), *operator.arrays_in(args))
             return result[0] if type(result) is tuple else result
-        result = operator.cpu(*args)
-        result = result[0] if type(result) is tuple else result
-        return eager.from_numpy(result) if eager is not None and tensors else result
+        result = operator.cpu(*lent)
+        return finish(result[0] if type(result) is tuple else result)
 
     def _call_checked(self, given: Sequence[Any], args: Sequence[Any]) -> Any:
         """Where `check` has widened half precision, the result is rounded back."""
@@ -133,11 +91,51 @@ class Prepared:
                 places.append(len(given) + len(raggeds) + len(constants))
                 constants.append(arg)
         arrays = [array for array in operator.arrays_in(args) if array is not None]
-        if len({type(array) is np.ndarray for array in arrays}) > 1:
+        if len(on_host := {type(array) is np.ndarray for array in arrays}) > 1:
             return None
-        return _Way(itemgetter(*places), constants)
+        finish = np.asarray if True in on_host else bridge.eager.from_numpy
+        return _Way(itemgetter(*places), constants, finish)
 
 
-def prepared(operator: Operator) -> Callable[[Callable[..., Sequence[Any]]], Prepared]:
+def prepared(operator: Operator) -> Callable[[Callable[..., Sequence[Any]]], Callable[..., Any]]:
     """Decorate a function that checks what users pass, and returns the operator's arguments."""
-    return functools.partial(Prepared, operator)
+    return lambda check: Prepared(operator, check).call  # a method is called sooner than an object
+
+
+def once_per_kind(
+    check: Callable[..., tuple[_T, list[Any]]],
+) -> Callable[..., tuple[_T, list[Any]]]:
+    """The same for the checks of a call that runs several operators.
+
+    `check(settings, *arrays)` returns what it has found, and the arrays as the operators take them.
+    """
+    findings: dict[Any, _T] = {}
+
+    def call(settings: Hashable, *given: Any) -> tuple[_T, list[Any]]:
+        if (kind := _parts_and_kind(given).pop()) is None:
+            return check(settings, *given)
+        if (found := findings.get((settings, kind))) is not None:
+            return found, _values_of(given)
+        found, arrays = check(settings, *given)
+        if all(map(is_, arrays, _values_of(given))):
+            _keep(findings, (settings, kind), found)
+        return found, arrays
+
+    return call
+
+
+def _parts_and_kind(given: Sequence[Any]) -> list[Any]:
+    """A call that a tool must see has no kind."""
+    if sys.modules.get("torch") is None:
+        return lender(False)(given)
+    return [None] if bridge.eager.is_watched() or routing.interpreted else lender(True)(given)
+
+
+def _values_of(given: Sequence[Any]) -> list[Any]:
+    return [it._values if type(it) is Ragged else it for it in given]
+
+
+def _keep(known: dict[Any, _T], kind: Hashable, value: _T) -> None:
+    if len(known) >= _MOST_KINDS:
+        known.clear()
+    known[kind] = value

@@ -16,7 +16,7 @@ _FEW = 200  # up to here, Python checks a list sooner than NumPy gets started
 
 def from_lengths(lengths: HostArray) -> HostArray:
     offsets = np.zeros(len(lengths) + 1, _INT64)
-    np.add.accumulate(lengths, out=offsets[1:])
+    np.add.accumulate(lengths, 0, None, offsets[1:])  # keywords would cost as much as the sum
     return offsets
 
 

@@ -238,10 +238,7 @@ class Ragged(ArrayProtocols[ArrayT]):
                 f"Ragged.with_values: values has {values.shape[0]} rows, but the sequences cover "
                 f"{self._values.shape[0]}. For other lengths, build a new Ragged."
             )
-        ragged = with_rows(self, values)
-        if isinstance(values, np.ndarray) != isinstance(self._values, np.ndarray):
-            ragged._lod = beside(values, self.lod)
-        return ragged
+        return with_result(self, values)
 
     def with_lod(self, *offsets: ArrayLike) -> "Ragged[ArrayT]":
         """The same rows, cut by other offsets."""
@@ -320,6 +317,14 @@ def with_rows(ragged: Ragged, rows: Any) -> Ragged:
     """`with_values` with no check, for as many rows of the same kind."""
     result = object.__new__(Ragged)
     result._values, result._lod, result._shape = rows, ragged._lod, ragged._shape
+    return result
+
+
+def with_result(ragged: Ragged, rows: Any) -> Ragged:
+    """`with_rows` for an operator's result, which may be of the other kind."""
+    result = with_rows(ragged, rows)
+    if isinstance(rows, np.ndarray) != isinstance(ragged._values, np.ndarray):
+        result._lod = beside(rows, ragged.lod)
     return result
 
 

@@ -1,10 +1,9 @@
-"""An operator on ordinary tensors: their memory as NumPy arrays, and a record for autograd.
+"""An operator on ordinary tensors: whether a tool watches, and a record for autograd.
 
 A registered operator written in Python costs tens of microseconds each way, as long as a small
 batch takes. So ordinary tensors skip the dispatcher, and share only the record with it.
 """
 
-import ctypes
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -12,23 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, from_numpy, is_grad_enabled
 
 from nopad.torch_bridge import internals, portable
 
 if TYPE_CHECKING:
     from nopad.ops.operator import Operator
-
-PLAIN_TYPES = internals.PLAIN_TYPES
-
-_NUMPY_DTYPES = {
-    getattr(torch, name): np.dtype(name)
-    for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
-}
-# An array over all addresses. A view into it costs a third of what DLPack does.
-_LOWEST_ADDRESS = 64
-_MEMORY: Any = (ctypes.c_char * 2**62).from_address(_LOWEST_ADDRESS)
 
 _WITHOUT_CUDNN = "by cuDNN. Run forward under torch.backends.cudnn.flags(enabled=False)."
 
@@ -43,33 +31,10 @@ def is_watched() -> bool:
     return False
 
 
-def borrow(tensor: Tensor) -> NDArray[Any] | None:
-    """The memory of a tensor of the `PLAIN_TYPES`, if kernels can read it as it is.
-
-    The array does not keep the tensor alive, so it must not outlast the call.
-    """
-    try:
-        if tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
-            dtype, address = _NUMPY_DTYPES[tensor.dtype], tensor.data_ptr()
-            if address and not address % dtype.itemsize:
-                return np.ndarray(tensor.shape, dtype, _MEMORY, address - _LOWEST_ADDRESS)
-            if 0 in tensor.shape:
-                return np.empty(tensor.shape, dtype)
-    except (KeyError, RuntimeError):  # NumPy lacks the dtype, or it has no memory of its own
-        pass
-    return None
-
-
-def borrow_all(tensors: Sequence[Tensor | None]) -> list[Any] | None:
-    """`borrow` of each, or None if the call needs the dispatcher."""
-    if is_watched():
-        return None
-    arrays = []
-    for tensor in tensors:
-        arrays.append(borrow(tensor) if type(tensor) in PLAIN_TYPES else None)  # type: ignore[arg-type]
-        if arrays[-1] is None and tensor is not None and not internals.is_plain(tensor):
-            return None
-    return arrays
+def find_exchange() -> tuple[Any, ...]:
+    """DLPack's table of C functions for tensors or None, and what else `ops.lending` asks."""
+    table = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+    return table, *internals.PLAIN_TYPES, Tensor.is_neg, is_grad_enabled
 
 
 def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:

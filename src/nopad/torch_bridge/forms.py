@@ -120,11 +120,12 @@ def may_train(*arrays: object, later: bool = False) -> bool:
 
     With `later`, an exported program counts too, whose input may come to need a gradient.
     """
-    for array in arrays:
-        if getattr(array, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    for array in arrays if torch.is_grad_enabled() else ():
+        if getattr(array, "requires_grad", False):
             return True
-    torch = sys.modules.get("torch")
-    return is_jit_tracing() or (later and torch is not None and torch.compiler.is_exporting())
+    return torch.jit.is_tracing() or (later and torch.compiler.is_exporting())
 
 
 def provided(holds: Any, array: Any, error: type[Exception], message: str) -> Any:

@@ -63,7 +63,7 @@ def dispatch(operator: "Operator", args: Sequence[Any]) -> Any:
 @uncompiled
 def _between_graphs(operator: "Operator", args: Sequence[Any]) -> Any:
     tensors = operator.arrays_in(args)
-    if (borrowed := eager.borrow_all(tensors)) is not None:
+    if (borrowed := operator.borrow(tensors)) is not None:
         return eager.recorder(operator)(operator.with_shapes(args), borrowed, *tensors)
     return getattr(torch.ops.nopad, operator.name).default(*operator.to_plain(args))
 

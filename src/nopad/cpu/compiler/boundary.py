@@ -11,6 +11,7 @@ from llvmlite import ir
 from numba import types
 
 from nopad.cpu.compiler.numba_internals import OUT_OF_BOUNDS, STATUS, Kind, alloca, function_type
+from nopad.cpu.compiler.objects import data_of, sizes_of
 from nopad.cpu.compiler.tracing import (
     ArrayType,
     Buffer,
@@ -26,17 +27,23 @@ from nopad.cpu.compiler.tracing import (
 )
 from nopad.cpu.instructions import float_mode, set_float_mode
 
-as_callable = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
-"""From the address of what `write_entry` wrote."""
-
 _OBJECT = ir.IntType(8).as_pointer()
 _WORD = ir.IntType(64)
-# In words, where NumPy's `PyArray_DATA` and `PyArray_DIMS` look.
-_DATA = object.__basicsize__ // 8
-_SHAPE = _DATA + 2
+_ONE_ARGUMENT = 8  # METH_O
+
+_definitions: list[Any] = []  # a built-in function points to its own for good
 
 llvm.add_symbol("nopad_none", id(None))
 llvm.add_symbol("nopad_index_error", id(IndexError))
+
+
+class _Definition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("code", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
 
 
 def kind_of(value: Any) -> Kind:
@@ -63,11 +70,9 @@ def write_entry(symbol: str, callee: str, result: Kind, kinds: tuple[Kind, ...])
 
     However that ends, the thread gets its floating-point mode back.
     """
-    module = ir.Module(symbol)
-    function = ir.Function(module, function_type(result, kinds), callee)
-    entry = ir.Function(module, ir.FunctionType(_OBJECT, [_OBJECT]), symbol)
+    module, entry, function = _declare(symbol, callee, result, kinds)
     with writing(entry):
-        args = [unwrap(arg).code for arg in _read(types.Tuple(kinds), entry.args[0])]
+        args = [unwrap(arg).code for arg in _read(types.Tuple(kinds), entry.args[1])]
         _leave_on_python_error()  # an integer did not fit
         returned = alloca(builder(), function.args[0].type.pointee)
         thread = call_llvm("PyEval_SaveThread", _OBJECT)
@@ -83,17 +88,43 @@ def write_entry(symbol: str, callee: str, result: Kind, kinds: tuple[Kind, ...])
     return module
 
 
-def _leave_on_python_error() -> None:
+def write_method(symbol: str, callee: str, result: Kind, kinds: tuple[Kind, ...]) -> ir.Module:
+    """The same with the GIL: `callee(bound, address)` returns the address of a new object."""
+    module, entry, function = _declare(symbol, callee, result, kinds)
+    with writing(entry):
+        bound, returned = _read(kinds[0], entry.args[0]), alloca(builder(), _WORD)
+        builder().call(function, [returned, unwrap(bound).code, _address(entry.args[1]).code])
+        made = builder().inttoptr(builder().load(returned), _OBJECT)
+        _leave_on_python_error(made)
+        builder().ret(made)
+    return module
+
+
+def _declare(symbol: str, callee: str, result: Kind, kinds: tuple[Kind, ...]) -> tuple[Any, ...]:
+    module = ir.Module(symbol)
+    entry = ir.Function(module, ir.FunctionType(_OBJECT, [_OBJECT, _OBJECT]), symbol)
+    return module, entry, ir.Function(module, function_type(result, kinds), callee)
+
+
+def as_builtin(address: int, bound: object = None) -> Callable[[Any], Any]:
+    """What either of those wrote, as a function. A call through ctypes takes thrice as long."""
+    _definitions.append(definition := _Definition(b"kernel", address, _ONE_ARGUMENT))
+    new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    return new(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.byref(definition), bound, None)
+
+
+def _leave_on_python_error(*references: Any) -> None:
     error = call_llvm("PyErr_Occurred", _OBJECT)
     with builder().if_then(builder().icmp_unsigned("!=", error, _OBJECT(None)), likely=False):
+        for reference in references:
+            call_llvm("Py_DecRef", ir.VoidType(), reference)
         builder().ret(_OBJECT(None))
 
 
 def _read(kind: Kind, given: Any) -> Any:
     if isinstance(kind, ArrayType):
-        fields = Value(types.int64, builder().ptrtoint(given, _WORD))
-        shape = [_word_at(_word_at(fields, _SHAPE), axis) for axis in range(kind.ndim)]
-        return Buffer.at_address(_word_at(fields, _DATA), kind.dtype, shape)
+        sizes = sizes_of(array := _address(given))
+        return Buffer.at_address(data_of(array), kind.dtype, [sizes[at] for at in range(kind.ndim)])
     if isinstance(kind, types.BaseTuple):
         members = [
             _read(member, call_llvm("PyTuple_GetItem", _OBJECT, given, _WORD(i)))
@@ -109,9 +140,8 @@ def _read(kind: Kind, given: Any) -> Any:
     return None
 
 
-def _word_at(address: Value, index: int) -> Value:
-    pointer = builder().inttoptr((address + 8 * index).code, _WORD.as_pointer())
-    return Value(types.int64, builder().load(pointer))
+def _address(given: Any) -> Value:
+    return Value(types.int64, builder().ptrtoint(given, _WORD))
 
 
 def _box(kind: Kind, code: Any) -> Any:

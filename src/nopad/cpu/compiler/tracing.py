@@ -389,3 +389,9 @@ def traced(function: Function) -> Function:
     """Make `function` callable from kernel code, as well as from other traced functions."""
     numba_internals.expose(function, resolver_of(function))
     return function
+
+
+@traced
+def on_stack(count: Any) -> Buffer:
+    """Words that last until the function being written returns."""
+    return Buffer(types.int64, builder().alloca(ir.IntType(64), count.code), [count])

@@ -166,7 +166,9 @@ def _describe(kind: Kind) -> Any:
 
 @functools.cache
 def _compiler_digest() -> str:
-    return digest(Inline, Subroutine, Routine, Serial, Unit, syntax.define_all, package="nopad")
+    return digest(
+        Inline, Subroutine, Routine, Serial, Method, Unit, syntax.define_all, package="nopad"
+    )
 
 
 class Routine(_Callee, Unit):
@@ -209,8 +211,19 @@ class Serial(Unit):
         key = fingerprint(args)
         if key not in self._callables:
             address = self.version(tuple(map(boundary.kind_of, args)))
-            self._callables[key] = boundary.as_callable(address)
+            self._callables[key] = boundary.as_builtin(address)
         return self._callables[key]
+
+
+class Method(Serial):
+    """It holds the GIL, and works on Python's `objects`: it takes one, and returns a new one."""
+
+    def _write(self, signature: Signature, symbol: str) -> ir.Module:
+        return boundary.write_method(symbol, *self._body.declare(signature), signature)
+
+    def bound_to(self, first: Any) -> Callable[[Any], Any]:
+        """With its first argument, which is as for a `Serial`."""
+        return boundary.as_builtin(self.version((boundary.kind_of(first), types.int64)), first)
 
 
 @contextlib.contextmanager

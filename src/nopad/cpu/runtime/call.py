@@ -6,6 +6,7 @@ worth sharing, and after each tenth of a second of work.
 """
 
 import ctypes
+import functools
 import math
 import sys
 from collections import deque
@@ -99,26 +100,26 @@ class Entry(Serial):
         super().__init__(enter)
 
     def __call__(self, *args: Any) -> Any:
-        return run_entry(
-            self._callables.get(kind := fingerprint(args)) or self._learn(kind, args), args
+        return _run(
+            self._callables.get(kind := fingerprint(args)) or self._learn(kind, args), *args
         )
 
     def of_kind(self, kind: Any, *args: Any) -> Any:
         """A call in which `kind` settles the types of all arguments, so none is looked at."""
-        return run_entry(self._callables.get(kind) or self._learn(kind, args), args)
+        return _run(self._callables.get(kind) or self._learn(kind, args), *args)
+
+    def pin(self, *examples: Any) -> Callable[..., Any]:
+        """For arguments that can be read as the examples' types. Named tuples may be plain ones."""
+        return functools.partial(_run, self._learn(fingerprint(examples), examples))
 
     def _learn(self, kind: Any, args: tuple[Any, ...]) -> Callable[..., Any]:
-        return self._callables.setdefault(kind, self.pin(args))
-
-    def pin(self, args: tuple[Any, ...]) -> Callable[..., Any]:
-        """The code for `run_entry`, which then skips the look at the types of its arguments."""
-        return self.resolve((np.zeros(1, np.int64), args))
+        return self._callables.setdefault(kind, self.resolve((np.zeros(1, np.int64), args)))
 
 
 entry = Entry
 
 
-def run_entry(code: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+def _run(code: Callable[..., Any], *args: Any) -> Any:
     try:
         host = _idle.pop()
     except IndexError:

@@ -17,6 +17,7 @@ from nopad.cpu.compiler.tracing import (
     Value,
     builder,
     call_address,
+    on_stack,
     traced,
     unwrap,
     when,
@@ -167,7 +168,8 @@ def sequence_span(task: Task, offsets: HostArray) -> tuple[int, int]:
 @routine
 def _run_job(team: Team, kernel: tuple[int, int], tasks: int) -> None:
     call, workers, state = team.call, min(team.size, tasks), team.call.state
-    board = _zeros_on_stack((1 + workers) * APART)
+    board = on_stack((1 + workers) * APART)
+    board[:] = 0
     job = _Job(call, kernel, tasks, workers, team.nanoseconds / max(tasks, 1), board)
     code, data = _as_thread_routine(_arrive, job)
     if workers > 1 and state[PARALLEL]:
@@ -270,10 +272,3 @@ def _call_number(function: Any) -> Any:
 @traced
 def _mailbox_at(address: Any) -> Any:
     return Buffer.at_address(address, types.int64, [pool.MAILBOX_SIZE])
-
-
-@traced
-def _zeros_on_stack(count: Any) -> Any:
-    zeros = Buffer(types.int64, builder().alloca(_WORD, count.code), [count])
-    zeros[:] = 0
-    return zeros

@@ -12,7 +12,7 @@ from nopad.ops.attention.sight import UNLIMITED
 from nopad.ops.prepared import prepared
 from nopad.tensors.arrays import Array, ArrayT, is_torch, namespace
 from nopad.tensors.checks import as_array, as_floats, as_int, check_choice, check_shape, in_dtype_of
-from nopad.tensors.ragged import Ragged, check_ragged, count_sequences
+from nopad.tensors.ragged import Ragged, check_ragged, count_sequences, with_result
 
 _OP = "attention"
 _SEEDS = 1 << 31
@@ -63,8 +63,7 @@ def attention(
         bias, options = _check(q, k, v, bias, causal, window, chunk, align, scale, dropout)
         out: Any = half.attention(q, k, v, bias, _new_seed(q.values) if dropout else None, *options)
         return q.with_values(out if out.dtype == q.values.dtype else in_dtype_of(out, q.values))
-    rows = _attend(q, k, v, bias, causal, window, chunk, align, scale, dropout)
-    return q.with_values(rows)
+    return with_result(q, _attend(q, k, v, bias, causal, window, chunk, align, scale, dropout))
 
 
 @prepared(ATTENTION)

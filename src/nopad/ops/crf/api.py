@@ -25,7 +25,7 @@ from nopad.tensors.checks import (
     check_choice,
     check_shape,
 )
-from nopad.tensors.ragged import Ragged, check_ragged, shape_of
+from nopad.tensors.ragged import Ragged, check_ragged, shape_of, with_result
 from nopad.torch_bridge.forms import uncompiled
 
 _Scores = ArrayLike | None
@@ -117,8 +117,7 @@ def crf_decode(
         >>> crf_decode(emissions, [[0, -np.inf], [0, 0]]).to_list()
         [array([0, 0]), array([1])]
     """
-    tags = _decode(emissions, transitions, start, end)
-    return emissions.with_values(tags)
+    return with_result(emissions, _decode(emissions, transitions, start, end))
 
 
 @prepared(DECODE)
@@ -149,8 +148,7 @@ def crf_marginals(
         array([[0.3, 0.7],
                [0.4, 0.6]])
     """
-    probabilities = _marginals(emissions, transitions, start, end)
-    return emissions.with_values(probabilities)
+    return with_result(emissions, _marginals(emissions, transitions, start, end))
 
 
 @prepared(MARGINALS)

@@ -5,12 +5,13 @@ from typing import Any
 
 from nopad.cpu.instructions import has_bfloat16_dot
 from nopad.gpu.routing import on_gpu
+from nopad.ops.prepared import once_per_kind
 from nopad.ops.rnn.definitions import LAYER
 from nopad.ops.rnn.options import Options, parse_options
 from nopad.ops.rnn.shapes import Network, describe, layers_of, split_state
 from nopad.tensors.arrays import Array, is_torch, namespace
 from nopad.tensors.checks import as_floats, check_shape, in_dtype_of
-from nopad.tensors.ragged import Ragged, check_ragged, count_sequences, shape_of
+from nopad.tensors.ragged import Ragged, check_ragged, count_sequences, shape_of, with_result
 from nopad.torch_bridge.forms import may_train, unless_jit_traced, unless_traced, unless_transformed
 
 HAS_BFLOAT16 = has_bfloat16_dot()  # without the instruction, float32 is faster too
@@ -48,20 +49,28 @@ def run(
     Returns:
         The last layer's outputs; its cell states if `with_cells`, else None; the final state.
     """
-    check_ragged(op, "x", x)
     check_cells(op, options, with_cells)
-    h, c = split_state(op, options.mode, state)
-    values, h, c, *floats = as_floats(op, x=x.values, h=h, c=c, **weights)
-    weights = dict(zip(weights, floats, strict=True))
-    network = describe(op, options, weights)
-    check_call(op, network, values, count_sequences(x), h, c)
+    given = x, *split_state(op, options.mode, state), *weights.values()
+    network, (values, h, c, *floats) = _check((op, options, *weights), *given)
     if HAS_BFLOAT16 and _is_under_autocast(values):
         network = Network(*network[:-1], True)
 
-    results = run_layers(network, values, x, h, c, weights, dropout, with_cells)
-    y, cells, h, c = [in_dtype_of(result, x.values) for result in results]
+    weights = dict(zip(weights, floats))  # noqa: B905  (a keyword doubles its cost)
+    y, cells, h, c = results = run_layers(network, values, x, h, c, weights, dropout, with_cells)
+    if values is not x.values:
+        y, cells, h, c = [in_dtype_of(result, x.values) for result in results]
     state = (h, c) if options.mode == "lstm" else h
-    return x.with_values(y), x.with_values(cells) if with_cells else None, state
+    return with_result(x, y), with_result(x, cells) if with_cells else None, state
+
+
+@once_per_kind
+def _check(settings: Any, x: Ragged, h: Any, c: Any, *weights: Any) -> tuple[Network, list[Any]]:
+    op, options, *names = settings
+    check_ragged(op, "x", x)
+    floats = as_floats(op, x=x.values, h=h, c=c, **dict(zip(names, weights, strict=True)))
+    network = describe(op, options, dict(zip(names, floats[3:], strict=True)))
+    check_call(op, network, floats[0], count_sequences(x), *floats[1:3])
+    return network, floats
 
 
 def _is_under_autocast(x: Array) -> bool:

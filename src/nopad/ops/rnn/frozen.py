@@ -19,7 +19,7 @@ from nopad.tensors.checks import (
     check_pickle_version,
     in_dtype_of,
 )
-from nopad.tensors.ragged import Ragged, check_ragged, shape_of, trusted
+from nopad.tensors.ragged import Ragged, check_ragged, shape_of, trusted, with_result
 from nopad.torch_bridge.forms import uncompiled
 
 PRECISIONS = tuple(FORMATS)
@@ -88,7 +88,7 @@ class FrozenRNN:
         """
         check_ragged("FrozenRNN", "x", x)
         y, _, state = self._run("FrozenRNN", x.values, x, state, False)
-        return x.with_values(y), state
+        return with_result(x, y), state
 
     @uncompiled
     def with_cells(
@@ -99,7 +99,7 @@ class FrozenRNN:
         check_cells(op, self._network.options, True)
         check_ragged(op, "x", x)
         y, cells, state = self._run(op, x.values, x, state, True)
-        return x.with_values(y), x.with_values(cells), state
+        return with_result(x, y), with_result(x, cells), state
 
     @uncompiled
     def step(self, x_t: ArrayT, state: Any = None) -> tuple[ArrayT, Any]:

@@ -30,7 +30,7 @@ from nopad.tensors.checks import (
     check_shape,
     on_one_device,
 )
-from nopad.tensors.ragged import Ragged, check_ragged, trusted, without_innermost
+from nopad.tensors.ragged import Ragged, check_ragged, trusted, with_result, without_innermost
 from nopad.torch_bridge.forms import uncompiled
 
 
@@ -74,8 +74,7 @@ def sequence_softmax(x: Ragged[ArrayT]) -> Ragged[ArrayT]:
         >>> sequence_softmax(Ragged.from_list([[7.0, 7.0], [-3.0]])).values
         array([0.5, 0.5, 1. ])
     """
-    weights = _softmax(x)
-    return x.with_values(weights)
+    return with_result(x, _softmax(x))
 
 
 @prepared(definitions.SOFTMAX)
@@ -86,7 +85,7 @@ def _softmax(x: Ragged) -> tuple[object, ...]:
 
 def running_sums(x: Ragged[ArrayT]) -> Ragged[ArrayT]:
     """`x.cumsum` along each innermost sequence, for floats."""
-    return x.with_values(_scan(x, False))
+    return with_result(x, _scan(x, False))
 
 
 @prepared(definitions.SCAN)

@@ -16,7 +16,7 @@ from nopad.tensors.checks import (
     check_shape,
     on_one_device,
 )
-from nopad.tensors.ragged import Ragged
+from nopad.tensors.ragged import Ragged, with_result
 from nopad.tensors.sparse.csr import Csr
 from nopad.tensors.sparse.formats import SciPyMatrix, is_sparse, pack, unpack
 from nopad.torch_bridge.forms import uncompiled
@@ -101,7 +101,7 @@ def take(
     if is_sparse(a):
         return _take_sparse_rows(a, indices, axis, mode)
     rows = _take(a, indices, axis, mode, sparse_grad)
-    return indices.with_values(rows) if isinstance(indices, Ragged) else rows
+    return with_result(indices, rows) if isinstance(indices, Ragged) else rows
 
 
 @prepared(TAKE)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from nopad.cpu.runtime import memory
-from nopad.cpu.runtime.call import run_entry
 from nopad.ops.attention.checks import check_lengths
 from nopad.ops.attention.cpu.backward import differentiate
 from nopad.ops.attention.cpu.blocks import Problem
@@ -50,8 +49,8 @@ def forward(*args: Any) -> tuple[HostArray, HostArray]:
     norms = memory.empty((heads, 2, rows), dtype)
     kind = dtype, k.dtype, v.dtype, dtype if bias is None else bias.dtype
     if (code := _pinned.get(kind)) is None:
-        code = _pinned[kind] = attend.pin((Problem(*fields), out, norms))
-    run_entry(code, (fields, out, norms))
+        code = _pinned[kind] = attend.pin(Problem(*fields), out, norms)
+    code(fields, out, norms)
     return out, norms
 
 

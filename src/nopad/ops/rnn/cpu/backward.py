@@ -40,8 +40,8 @@ def gradient_records(call: Call, engine: Engine, weights: Packed, batch: Batch) 
     layout, x = engine.layout, batch.x
     width = row_stride(layout.saved + 3 * layout.block * layout.peepholes, x.itemsize)
     records = allocate(call, (layout.directions, len(x), width), x)
-    if len(batch.order):
-        team, plan = make_plan(call, engine.costs, batch.offsets, batch.order)
+    if len(batch.offsets) > 1:
+        team, plan = make_plan(call, engine.costs, batch.offsets)
         stride = row_stride(layout.state_width, x.itemsize)
         carries = allocate(call, (plan.slots, 1, plan.largest, stride), x)
         indices = allocate_zeros(call, (team.size, 6, plan.largest), np.int64)

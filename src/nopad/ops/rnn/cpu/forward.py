@@ -50,7 +50,6 @@ class Engine(NamedTuple):
 class Batch(NamedTuple):
     x: HostArray
     offsets: HostArray
-    order: HostArray
     first_state: int  # the layer's place among the states
     initial: State
     final: State
@@ -70,11 +69,11 @@ class _Scratch(NamedTuple):
 
 @routine
 def run_forward(call: Call, engine: Engine, weights: Packed, batch: Batch) -> None:
-    if not len(batch.order):
+    if len(batch.offsets) == 1:
         return
     flush_denormals(call)
     layout, x, words = engine.layout, batch.x, words_of(weights.matrices[0])
-    team, plan = make_plan(call, engine.costs, batch.offsets, batch.order)
+    team, plan = make_plan(call, engine.costs, batch.offsets)
     capacity = max(min(_CHUNK_ROWS, len(x)), plan.largest)
     records, stride = flat(batch.tape), batch.tape.shape[2]
     if not stride:

@@ -57,12 +57,14 @@ def forward(
     layer: Network,
 ) -> tuple[HostArray, ...]:
     """Return y, the cell states, the final h and c, and the tape. Those not asked for are empty."""
-    engine, rows, directions = engine_of(layer, x.dtype), len(x), layer.directions
-    y = memory.empty((rows, directions * layer.outputs), x.dtype)
-    cell_states = memory.empty((rows, directions * layer.hidden * with_cells), x.dtype)
-    tape = memory.empty((directions, rows, tape_width(engine.layout, x.itemsize) * taped), x.dtype)
-    given, final = _states(layer, shape, x.dtype, h, c)
-    batch = Batch(x, shape.offsets, shape.order, 0, given, final, y, cell_states, tape)
+    engine, rows, directions = engine_of(layer, dtype := x.dtype), len(x), layer.directions
+    y = memory.empty((rows, directions * engine.layout.outputs), dtype)
+    cell_states = memory.empty((rows, directions * layer.hidden * with_cells), dtype)
+    tape = memory.empty(
+        (directions, rows, tape_width(engine.layout, x.itemsize) if taped else 0), dtype
+    )
+    given, final = _states(layer, shape, dtype, h, c)
+    batch = Batch(x, shape.offsets, 0, given, final, y, cell_states, tape)
     _forward.of_kind(engine.words.dtype, engine, by_direction(layer, weights), batch)
     return y, cell_states, *final, tape
 
@@ -92,7 +94,7 @@ def backward(
     engine, absent = engine_of(layer, x.dtype, backward=True), x[:0]
     d_final, d_initial = _states(layer, shape, x.dtype, d_h, d_c)
     d_y, d_cells = absent if d_y is None else d_y, absent if d_cells is None else d_cells
-    batch = Batch(x, shape.offsets, shape.order, 0, d_initial, d_final, d_y, d_cells, tape)
+    batch = Batch(x, shape.offsets, 0, d_initial, d_final, d_y, d_cells, tape)
     d_x = memory.empty(x.shape, x.dtype) if needs_x else absent
     products, gradients = _products(engine.layout, x, tape, needs_weights)
     _backward.of_kind(

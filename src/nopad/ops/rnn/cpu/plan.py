@@ -13,7 +13,7 @@ import numpy as np
 from nopad.cpu.formats import Format
 from nopad.cpu.gemm import panel_width
 from nopad.cpu.jit import inline, routine, subroutine
-from nopad.cpu.runtime.call import Call, allocate
+from nopad.cpu.runtime.call import Call, allocate, allocate_zeros
 from nopad.cpu.runtime.crew import new_boards
 from nopad.cpu.runtime.scheduler import Team, team_for
 from nopad.ops.rnn.cpu.layout import Layout
@@ -71,11 +71,11 @@ def costs_of(layout: Layout, dtype: Any, form: Format, backward: bool) -> Costs:
 
 
 @inline
-def make_plan(call: Call, costs: Costs, offsets: HostArray, order: HostArray) -> tuple[Team, Plan]:
+def make_plan(call: Call, costs: Costs, offsets: HostArray) -> tuple[Team, Plan]:
     """For a batch of at least one sequence. Its job has `len(plan.boards) * plan.crew` tasks."""
-    lengths = allocate(call, len(order), np.int64)
-    for i in range(len(order)):
-        lengths[i] = offsets[order[i] + 1] - offsets[order[i]]
+    ranked = allocate(call, (2, len(offsets) - 1), np.int64)
+    order, lengths = ranked[0], ranked[1]
+    _rank(call, offsets, order, lengths)
     team = team_for(call, costs.directions * _cost(costs, offsets[len(order)], lengths[0], 1, 1))
     choice = allocate(call, 5 + len(order), np.int64)
     _choose(lengths, costs, team.size, choice)
@@ -85,6 +85,24 @@ def make_plan(call: Call, costs: Costs, offsets: HostArray, order: HostArray) ->
     return team, Plan(
         offsets, order, choice[4:], boards, crew, choice[2], choice[3], slots, per_row
     )
+
+
+@routine
+def _rank(call: Call, offsets: HostArray, order: HostArray, lengths: HostArray) -> None:
+    """Sort the sequences by counting, longest first."""
+    longest, shortest = 0, offsets[1]
+    for i in range(len(order)):
+        length = offsets[i + 1] - offsets[i]
+        longest, shortest = max(longest, length), min(shortest, length)
+    places = allocate_zeros(call, longest - shortest + 2, np.int64)
+    for i in range(len(order)):
+        places[longest - offsets[i + 1] + offsets[i] + 1] += 1
+    for at in range(1, len(places)):
+        places[at] += places[at - 1]
+    for i in range(len(order)):
+        length = offsets[i + 1] - offsets[i]
+        order[places[longest - length]], lengths[places[longest - length]] = i, length
+        places[longest - length] += 1
 
 
 @inline

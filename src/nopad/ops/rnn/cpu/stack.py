@@ -8,7 +8,7 @@ import numpy as np
 
 from nopad.cpu.formats import FLOAT, INT8, Format
 from nopad.cpu.runtime import memory
-from nopad.cpu.runtime.call import Call, entry, run_entry
+from nopad.cpu.runtime.call import Call, entry
 from nopad.ops.rnn.cpu import rounding
 from nopad.ops.rnn.cpu.forward import Batch, Engine, run_forward
 from nopad.ops.rnn.cpu.layer import engine_of
@@ -58,11 +58,11 @@ class Stack:
         cells = new((rows, self._cells_width), dtype) if with_cells else self._no_cells
         for engine, packed, first_state in self._layers:
             y = new((rows, self._y_width), dtype)
-            batch = x, shape.offsets, shape.order, first_state, initial, final, y, cells, absent
+            batch = x, shape.offsets, first_state, initial, final, y, cells, absent
             # A stream calls this at every step, so the types are looked at only once.
             if self._code is None:
-                self._code = _serve.pin((engine, packed, _named(batch)))
-            run_entry(self._code, (engine, packed, batch))
+                self._code = _serve.pin(engine, packed, _named(batch))
+            self._code(engine, packed, batch)
             x = y
             del batch  # frees this layer's input before the next output is made
         return x, cells, *final

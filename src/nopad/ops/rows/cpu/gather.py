@@ -1,6 +1,9 @@
 """The look-up itself. It copies words, so one kernel per word size serves every dtype."""
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -9,12 +12,11 @@ from nopad.cpu.jit import inline
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, entry
 from nopad.cpu.runtime.scheduler import Task, run, span, task_count, team_for
-from nopad.cpu.simd import gather, lanes, load, prefetch, store
+from nopad.cpu.simd import flat, gather, lanes, load, prefetch, store
 from nopad.ops.rows.cpu.indices import all_below, resolve
 from nopad.ops.rows.cpu.long_loops import poll_at
 from nopad.tensors.arrays import HostArray, to_host
 
-_WORDS = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
 _ROWS_AHEAD = 8
 _PREFETCHED_BYTES = 1024  # further into a row, the processor's own prefetcher has caught on
 
@@ -24,31 +26,36 @@ def gather_along(a: HostArray, indices: HostArray, axis: int, mode: str = "raise
 
     `a` may have any strides, and is copied only if it is smaller than the result.
     """
-    size, after = a.shape[axis], a.shape[axis + 1 :]
-    out = memory.empty(a.shape[:axis] + indices.shape + after, a.dtype)
-    if not out.size or (indices.size < size and not (a.flags.c_contiguous and a.flags.aligned)):
+    shape, flags = a.shape, a.flags
+    size, out = shape[axis], memory.empty(shape[:axis] + indices.shape + shape[axis + 1 :], a.dtype)
+    is_dense = flags.c_contiguous and flags.aligned
+    if not out.size or (indices.size < size and not is_dense):
         positions = resolve(indices, size, mode).reshape(indices.shape)
         out[...] = a[(slice(None),) * axis + (positions,)]
         return out
-    row_bytes = math.prod(after) * a.itemsize
-    source = to_host(a).ravel().view(_WORDS[math.gcd(row_bytes, 8)])
-    if not source.flags.aligned:
-        source = source.view(_WORDS[math.gcd(a.dtype.alignment, 8)])
-    args = source, out.ravel().view(source.dtype), size, row_bytes // source.itemsize
-    if not _gather(indices.ravel(), *args):
-        _gather(resolve(indices, size, mode), *args)
+    copy, slabs = _gather_for(indices.dtype, a.dtype.alignment), math.prod(shape[:axis])
+    args = a if is_dense else to_host(a), out, (slabs, size, indices.size, out.nbytes)
+    if not copy(indices, *args):
+        copy(resolve(indices, size, mode), *args)
     return out
 
 
+@functools.cache
+def _gather_for(index_type: Any, alignment: int) -> Callable[..., bool]:
+    """An example with no axes stands for any array's address, so that no views are needed."""
+    words = np.empty((), f"u{math.gcd(alignment, 8)}")
+    return _gather.pin(np.empty((), index_type), words, words, (0, 0, 0, 0))
+
+
 @entry
-def _gather(
-    call: Call, positions: HostArray, a: HostArray, out: HostArray, size: int, width: int
-) -> bool:
+def _gather(call: Call, indices: Any, source: Any, result: Any, sizes: tuple[int, ...]) -> bool:
     """Flat, `a` is (slabs, size, width) and `out` is (slabs, len(positions), width)."""
+    slabs, size, count, nbytes = sizes
+    positions, out = flat(indices, count), flat(result, nbytes // result.itemsize)
     if not all_below(call, positions, size):
         return False
-    rows = len(out) // width
-    team = team_for(call, 0.5 * rows + 0.1 * len(out) * out.itemsize)
+    rows, width = slabs * count, len(out) // (slabs * count)
+    team, a = team_for(call, 0.5 * rows + 0.1 * nbytes), flat(source, slabs * size * width)
     run(team, _gather_some, task_count(team, rows), positions, a, out, size, width)
     return True
 

@@ -1,0 +1,105 @@
+"""Python's objects in kernel code that holds the GIL. An object is its address, and 0 is none.
+
+The functions are CPython's own, with their rules for references.
+"""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from nopad.cpu.compiler.tracing import Buffer, Value, call_address, call_llvm, traced, unwrap
+
+_WORD = ir.IntType(64)
+_HEAD = object.__basicsize__  # which ends with the type
+_READABLE = 0x101  # NumPy's flags for C-contiguous and aligned
+
+
+def _words(args: tuple[Any, ...]) -> list[Any]:
+    return [unwrap(arg).astype(types.int64).code for arg in args]
+
+
+def _function(name: str) -> Callable[..., Any]:
+    return traced(lambda *args: Value(types.int64, call_llvm(name, _WORD, *_words(args))))
+
+
+hold, drop, clear_error = map(_function, ("Py_NewRef", "Py_DecRef", "PyErr_Clear"))
+new_bytes, as_int = map(_function, ("PyBytes_FromStringAndSize", "PyLong_AsLongLong"))
+new_list, list_of = map(_function, ("PyList_New", "PySequence_List"))
+list_size, list_item = map(_function, ("PyList_Size", "PyList_GetItem"))
+tuple_size, tuple_item = map(_function, ("PyTuple_Size", "PyTuple_GetItem"))
+append, set_item = map(_function, ("PyList_Append", "PyList_SetItem"))
+call, call_with = map(_function, ("PyObject_CallNoArgs", "PyObject_CallOneArg"))
+tuple_of, _get_attribute = map(_function, ("PyList_AsTuple", "PyObject_GetAttr"))
+
+
+@traced
+def call_c(function: Any, *args: Any) -> Any:
+    """Call a function of words by its address."""
+    return Value(types.int64, call_address(function, _WORD, *_words(args)))
+
+
+@traced
+def borrowed(reference: Any) -> Any:
+    """Give up a new reference to an object that something else keeps alive."""
+    drop(reference)
+    return reference
+
+
+@traced
+def attribute(owner: Any, name: Any) -> Any:
+    """One that `owner` stores, borrowed."""
+    return borrowed(_get_attribute(owner, name))
+
+
+@traced
+def append_new(items: Any, reference: Any) -> None:
+    append(items, reference)
+    drop(reference)
+
+
+def _field(address: Any, offset: int, dtype: Any = types.int64) -> Any:
+    return Buffer.at_address(address + offset, dtype, [1])[0].astype(types.int64)
+
+
+@traced
+def type_of(item: Any) -> Any:
+    return _field(item, _HEAD - 8)
+
+
+# The rest reads an `ndarray` where NumPy's own macros do.
+@traced
+def data_of(array: Any) -> Any:
+    return _field(array, _HEAD)
+
+
+@traced
+def sizes_of(array: Any) -> Buffer:
+    rank = _field(array, _HEAD + 8, types.int32)
+    return Buffer.at_address(_field(array, _HEAD + 16), types.int64, [rank])
+
+
+@traced
+def dtype_code(array: Any) -> Any:
+    """The dtype's kind, byte order and number, which tell any two numeric ones apart."""
+    return _field(_field(array, _HEAD + 40), _HEAD + 8)
+
+
+@traced
+def holds_integers(array: Any) -> Any:
+    return _field(_field(array, _HEAD + 40), _HEAD + 8, types.uint8) == ord("i")
+
+
+@traced
+def is_readable(array: Any) -> Any:
+    return _field(array, _HEAD + 48, types.int32) & _READABLE == _READABLE
+
+
+def function_in(capsule: object, place: int, name: bytes | None = None) -> int:
+    """The address at a place of the table of C functions that a library exports."""
+    prototype = ctypes.PYFUNCTYPE(
+        ctypes.POINTER(ctypes.c_ssize_t), ctypes.py_object, ctypes.c_char_p
+    )
+    return prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)[place]
