@@ -20,7 +20,7 @@ from nopad.tensors.arrays import HostArray
 PANEL_VECTORS = 2
 # A strip of panels stays in L2 while all rows pass over it. Fitting L1 instead was 5% slower.
 _STRIP_BYTES = 64 << 10
-_CACHED_BYTES = 8 << 20  # a larger operand may come from memory, so is fetched a strip ahead
+_CACHED_BYTES = 256 << 10  # a larger operand may come from beyond L2, so is fetched a strip ahead
 
 
 @traced
@@ -64,6 +64,13 @@ class _Order(NamedTuple):
     reciprocal: int
 
 
+class _Fetch(NamedTuple):
+    """At its step k, a tile asks for the line that is `ahead + k * pace` past a panel's start."""
+
+    ahead: int
+    pace: int
+
+
 def panel_width(dtype: Any) -> int:
     return PANEL_VECTORS * target.VECTOR_BYTES // np.dtype(dtype).itemsize
 
@@ -93,7 +100,7 @@ def _column_of(order: _Order, panel: int) -> int:
 
 def _tile(height: int, span: int, operands: Any, place: Any) -> None:
     """The tile of `height` rows by `span` panels, whose sums all stay in registers."""
-    (c, start, a, a_step, b, order), (row, panel, depth, first_k, count, ahead) = operands, place
+    (c, start, a, a_step, b, order), (row, panel, depth, first_k, count, fetch) = operands, place
     form, size, width = format_of(b), lanes(b), PANEL_VECTORS * lanes(b)
     *panels, upcoming = (_column_of(order, panel + p) for p in range(span + 1))
     columns = [first + part for first in panels for part in range(0, width, size)]
@@ -122,8 +129,8 @@ def _tile(height: int, span: int, operands: Any, place: Any) -> None:
 
     def step(k: Value, stride: Any, fetches: bool) -> None:
         for at in b_at[:: max(1, target.CACHE_LINE_BYTES // target.VECTOR_BYTES)] * fetches:
-            prefetch(b, at + (k * width + ahead))
-        factor, weight = words_at(k, stride)
+            prefetch(b, at + (fetch.ahead + k * fetch.pace))
+        factor, weight = words_at(first_k + k, stride)
         for r, v in cells:
             sums[r, v].value = form.accumulate(factor(r), weight(v), sums[r, v].value)
 
@@ -135,12 +142,12 @@ def _tile(height: int, span: int, operands: Any, place: Any) -> None:
     # addresses would not fit in registers.
     unrolled = 0
     if target.VECTOR_BITS == 256 and form.is_fused() and height * span >= 4 and height >= 3:
-        unrolled = where((ahead == 0) & (a_step == 1), count & -4, 0)
+        unrolled = where((2 * fetch.pace <= width) & (a_step == 1), count & -4, 0)
         with loop(unrolled >> 2) as four:
             for i in range(4):
-                step(first_k + 4 * four + i, 1, fetches=False)
+                step(4 * four + i, 1, fetches=i % 2 == 0)
     with loop(count - unrolled) as k:
-        step(first_k + unrolled + k, a_step, fetches=height > 1)
+        step(unrolled + k, a_step, fetches=height > 2)
     for r, v, given in ends():
         store(c.data, c_at[r] + columns[v], form.finish(sums[r, v].value, *given))
 
@@ -191,22 +198,23 @@ def multiply(
     layers, summed = 1, depth - trailer_of(b)
     if tiles > 1 and summed == depth:  # integer sums have no place to wait between layers
         layers = max(0, panel_bytes * spans[low] - 1) // _STRIP_BYTES + 1
+    # Between them, the tiles of a strip fetch the next one, so that memory is never idle.
+    pace = (width + tiles - 1) // tiles if panel_bytes * order.panels > _CACHED_BYTES else 0
     for layer in range(layers):
         first_k = summed * layer // layers
         count = summed * (layer + 1) // layers - first_k
-        strip, widest = 0, spans[low]
+        strip, widest, share = 0, spans[low], count * width // tiles
         while strip < order.panels:
             while strip + widest > order.panels:
                 widest //= 2
             end, row = strip + widest, 0
-            ahead = 0
-            if panel_bytes * order.panels > _CACHED_BYTES:
-                ahead = (_column_of(order, end) - _column_of(order, strip)) * depth
+            ahead = (_column_of(order, end) - _column_of(order, strip)) * depth + first_k * width
             for tile in range(tiles):
                 height = low + (tile < taller)
+                fetch = _Fetch(ahead + tile * share, pace) if pace else _Fetch(0, 0)
                 panel, span = strip, min(spans[height], widest)
                 while panel < end:
-                    place = row, panel, depth, first_k, count, ahead
+                    place = row, panel, depth, first_k, count, fetch
                     _run_tile(height, span, (c, start, a, a_step, b, order), place)
                     panel += span
                 row += height
