@@ -11,13 +11,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nopad.cpu.compiler import target
-from nopad.cpu.compiler.tracing import Value, Variable, VectorType, coerce, loop, traced, when
+from nopad.cpu.compiler.tracing import (
+    Buffer,
+    Value,
+    Variable,
+    VectorType,
+    coerce,
+    loop,
+    on_stack,
+    traced,
+    when,
+)
 from nopad.cpu.formats import format_of, trailer_of
 from nopad.cpu.jit import inline, routine
-from nopad.cpu.simd import lanes, load, minimum, prefetch, store, where
+from nopad.cpu.simd import lanes, load, prefetch, store, where
 from nopad.tensors.arrays import HostArray
 
 PANEL_VECTORS = 2
+_SPANS = 1, 2, 4  # how many panels a tile may have
 # A strip of panels stays in L2 while all rows pass over it. Fitting L1 instead was 5% slower.
 _STRIP_BYTES = 64 << 10
 _CACHED_BYTES = 256 << 10  # a larger operand may come from beyond L2, so is fetched a strip ahead
@@ -56,14 +67,6 @@ class Columns(NamedTuple):
     descending: bool  # alternating this begins each product with what the last left in cache
 
 
-class _Order(NamedTuple):
-    columns: Columns
-    width: int
-    per_block: int
-    panels: int
-    reciprocal: int
-
-
 class _Fetch(NamedTuple):
     """At its step k, a tile asks for the line that is `ahead + k * pace` past a panel's start."""
 
@@ -88,26 +91,23 @@ def whole_panels(size: int, like: HostArray) -> int:
     return (size + width - 1) & -width
 
 
-@inline
-def _column_of(order: _Order, panel: int) -> int:
-    """The first column of the panel that is visited `panel`-th."""
-    columns = order.columns
-    panel = minimum(panel, order.panels - 1)
-    panel = where(columns.descending, order.panels - 1 - panel, panel)
-    block = (panel * order.reciprocal) >> 32  # a division would outlast a shallow tile
-    return block * columns.block + columns.first + (panel - block * order.per_block) * order.width
+def _from(array: Buffer, at: Any) -> Buffer:
+    """`array[at:]`, as an opaque address: LLVM would take the sum apart, and spill the parts."""
+    return Buffer.at_address(array.address + at * array.itemsize, array.dtype, [array.size - at])
 
 
 def _tile(height: int, span: int, operands: Any, place: Any) -> None:
     """The tile of `height` rows by `span` panels, whose sums all stay in registers."""
-    (c, start, a, a_step, b, order), (row, panel, depth, first_k, count, fetch) = operands, place
+    (c, start, a, a_step, b), (row, firsts, depth, first_k, count, fetch) = operands, place
     form, size, width = format_of(b), lanes(b), PANEL_VECTORS * lanes(b)
-    *panels, upcoming = (_column_of(order, panel + p) for p in range(span + 1))
+    *panels, upcoming = (firsts[p] for p in range(span + 1))
     columns = [first + part for first in panels for part in range(0, width, size)]
-    b_at = [first * depth + part for first in panels for part in range(0, width, size)]
-    c_at, start_at, a_at = (
-        [rows.at[row + r] + rows.shift for r in range(height)] for rows in (c, start, a)
+    given, out = (
+        [_from(it.data, it.at[row + r] + it.shift) for r in range(height)] for it in (start, c)
     )
+    left = [_from(a.data, a.at[row + r] + a.shift + first_k * a_step) for r in range(height)]
+    right = [_from(b, first * depth + first_k * width) for first in panels]
+    ahead = [_from(own, fetch.ahead) for own in right]
     # Operands are loaded at first use, and the fewer kind is the one held in registers.
     cells = sorted(
         product(range(height), range(len(columns))), key=lambda cell: cell[len(columns) > height]
@@ -116,27 +116,28 @@ def _tile(height: int, span: int, operands: Any, place: Any) -> None:
     def words_at(k: Value, stride: Any = a_step) -> tuple[Any, Any]:
         across, down, kind = k * stride, k * width, VectorType(b.dtype, size)
         return (
-            cache(lambda r: coerce(a.data[a_at[r] + across], kind)),
-            cache(lambda v: load(b, b_at[v] + down)),
+            cache(lambda r: coerce(left[r][across], kind)),
+            cache(lambda v: load(right[v // PANEL_VECTORS], down + v % PANEL_VECTORS * size)),
         )
 
     def ends() -> Any:
         """For each sum, what the format needs in order to begin or finish it."""
-        trailer = cache(lambda i: words_at(depth - (form.trailer - i)))
+        trailer = cache(lambda i: words_at(count + i))
         for r, v in cells:
-            first = partial(lambda r, v: load(start.data, start_at[r] + columns[v]), r, v)
+            first = partial(load, given[r], columns[v])
             yield r, v, (first, lambda i, r=r: trailer(i)[0](r), lambda i, v=v: trailer(i)[1](v))
 
     def step(k: Value, stride: Any, fetches: bool) -> None:
-        for at in b_at[:: max(1, target.CACHE_LINE_BYTES // target.VECTOR_BYTES)] * fetches:
-            prefetch(b, at + (fetch.ahead + k * fetch.pace))
-        factor, weight = words_at(first_k + k, stride)
+        for own in ahead * fetches:
+            for at in range(0, width, target.CACHE_LINE_BYTES // b.itemsize):
+                prefetch(own, at + k * fetch.pace)
+        factor, weight = words_at(k, stride)
         for r, v in cells:
             sums[r, v].value = form.accumulate(factor(r), weight(v), sums[r, v].value)
 
-    sums = {(r, v): Variable(form.begin(*given)) for r, v, given in ends()}
-    for at in c_at:
-        prefetch(c.data, at + upcoming)
+    sums = {(r, v): Variable(form.begin(*needs)) for r, v, needs in ends()}
+    for own in out:
+        prefetch(own, upcoming)
     # With AVX2, a core that is shared with another thread is short of issue slots, and unrolling
     # saves a sixth of them. Wider tiles have no need of it. The stride must be a constant, or the
     # addresses would not fit in registers.
@@ -148,14 +149,14 @@ def _tile(height: int, span: int, operands: Any, place: Any) -> None:
                 step(4 * four + i, 1, fetches=i % 2 == 0)
     with loop(count - unrolled) as k:
         step(unrolled + k, a_step, fetches=height > 2)
-    for r, v, given in ends():
-        store(c.data, c_at[r] + columns[v], form.finish(sums[r, v].value, *given))
+    for r, v, needs in ends():
+        store(out[r], columns[v], form.finish(sums[r, v].value, *needs))
 
 
 @traced
 def _run_tile(height: Any, span: Any, operands: Any, place: Any) -> None:
     for rows, widest in enumerate(_spans_for(operands[4])):
-        for panels in (1, 2, 4):
+        for panels in _SPANS:
             if panels <= widest:
                 with when((height == rows) & (span == panels)):
                     _tile(rows, panels, operands, place)
@@ -189,34 +190,40 @@ def multiply(
     per_block = (columns.last - columns.first) // width
     if rows == 0 or per_block == 0:
         return
-    order = _Order(columns, width, per_block, per_block * columns.blocks, 2**32 // per_block + 1)
     # Even heights: 8 rows are 4 + 4, since a tile of 2 would wait on its own sums.
     spans = _spans_for(b)
     tiles = (rows - 1) // (len(spans) - 1) + 1
     low, taller = divmod(rows, tiles)
-    panel_bytes = depth * PANEL_VECTORS * target.VECTOR_BYTES
+    panels, panel_bytes = per_block * columns.blocks, depth * PANEL_VECTORS * target.VECTOR_BYTES
     layers, summed = 1, depth - trailer_of(b)
     if tiles > 1 and summed == depth:  # integer sums have no place to wait between layers
         layers = max(0, panel_bytes * spans[low] - 1) // _STRIP_BYTES + 1
     # Between them, the tiles of a strip fetch the next one, so that memory is never idle.
-    pace = (width + tiles - 1) // tiles if panel_bytes * order.panels > _CACHED_BYTES else 0
+    pace = (width + tiles - 1) // tiles if panel_bytes * panels > _CACHED_BYTES else 0
+    origin, step, gap = columns.first, width, columns.block - per_block * width
+    if columns.descending:
+        origin, step, gap = (columns.blocks - 1) * columns.block + columns.last - width, -step, -gap
+    firsts = on_stack(_SPANS[2] + 1)  # the first column of each panel of a strip, and of the next
     for layer in range(layers):
         first_k = summed * layer // layers
         count = summed * (layer + 1) // layers - first_k
-        strip, widest, share = 0, spans[low], count * width // tiles
-        while strip < order.panels:
-            while strip + widest > order.panels:
-                widest //= 2
-            end, row = strip + widest, 0
-            ahead = (_column_of(order, end) - _column_of(order, strip)) * depth + first_k * width
+        share, widest = count * width // tiles if pace else 0, spans[low]
+        column, left, left_in_block = origin, panels, per_block
+        while left:
+            while widest > left:
+                widest >>= 1
+            for panel in range(widest):
+                firsts[panel], left_in_block = column, left_in_block - 1
+                column += step if left_in_block else step + gap
+                left_in_block = left_in_block or per_block
+            firsts[widest], left = column, left - widest
+            row, ahead = 0, (column - firsts[0]) * depth if pace else 0
             for tile in range(tiles):
                 height = low + (tile < taller)
-                fetch = _Fetch(ahead + tile * share, pace) if pace else _Fetch(0, 0)
-                panel, span = strip, min(spans[height], widest)
-                while panel < end:
-                    place = row, panel, depth, first_k, count, fetch
-                    _run_tile(height, span, (c, start, a, a_step, b, order), place)
+                panel, span = 0, min(spans[height], widest)
+                while panel < widest:
+                    place = row, firsts[panel:], depth, first_k, count, _Fetch(ahead, pace)
+                    _run_tile(height, span, (c, start, a, a_step, b), place)
                     panel += span
-                row += height
-            strip = end
+                row, ahead = row + height, ahead + share
         start = c
