@@ -164,16 +164,16 @@ def _shape_of(known: _Known, ragged: int) -> int:
 @inline
 def _note(known: _Known, array: int, shape: int, words: HostArray, sizes: HostArray) -> bool:
     """Add an array to the kind, unless it is a scalar or has other rows than its `shape`."""
-    own = py.sizes_of(array)
-    if not len(own) or (shape and own[0] != py.as_int(py.attribute(shape, known.rows))):
+    rank = py.rank_of(array)
+    if not rank or (shape and py.size_of(array, 0) != py.as_int(py.attribute(shape, known.rows))):
         return False
     _push(words, py.dtype_code(array))
-    _push(words, len(own))
-    for axis in range(len(own)):
+    _push(words, rank)
+    for axis in range(rank):
         if axis if shape else not py.holds_integers(array):
-            _push(words, own[axis])
+            _push(words, py.size_of(array, axis))
         if not (shape and axis):
-            _note_equal(own[axis], words, sizes)
+            _note_equal(py.size_of(array, axis), words, sizes)
     if shape:
         _note_equal(py.as_int(py.attribute(shape, known.sequences)), words, sizes)
     return True

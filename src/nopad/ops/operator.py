@@ -17,6 +17,7 @@ from nopad.tensors.arrays import check_room, dtype_name, to_host, to_torch
 from nopad.tensors.ragged import Ragged, shape_of
 from nopad.tensors.shape import Shape
 
+_FEW_ELEMENTS = 4096
 _recent: deque[Shape] = deque(maxlen=2)  # a batch's inputs and its labels
 
 
@@ -217,8 +218,10 @@ def _on_host(tensor: Any, *, keeps_strides: bool) -> Any:
     array = bridge.internals.view(tensor)
     if keeps_strides or array.flags.carray:
         return array
+    if array.size < _FEW_ELEMENTS:
+        return array.copy()
     check_room(array.shape, array)
-    # Torch makes the copy: it is threaded, and fills a broadcast gradient faster.
+    # Torch makes a large copy: it is threaded, and fills a broadcast gradient faster.
     return to_host(bridge.internals.view(tensor.contiguous()))
 
 

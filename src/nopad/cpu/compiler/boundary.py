@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 
 from nopad.cpu.compiler.numba_internals import OUT_OF_BOUNDS, STATUS, Kind, alloca, function_type
-from nopad.cpu.compiler.objects import data_of, sizes_of
+from nopad.cpu.compiler.objects import data_of, size_of
 from nopad.cpu.compiler.tracing import (
     ArrayType,
     Buffer,
@@ -123,8 +123,9 @@ def _leave_on_python_error(*references: Any) -> None:
 
 def _read(kind: Kind, given: Any) -> Any:
     if isinstance(kind, ArrayType):
-        sizes = sizes_of(array := _address(given))
-        return Buffer.at_address(data_of(array), kind.dtype, [sizes[at] for at in range(kind.ndim)])
+        array = _address(given)
+        shape = [size_of(array, axis) for axis in range(kind.ndim)]
+        return Buffer.at_address(data_of(array), kind.dtype, shape)
     if isinstance(kind, types.BaseTuple):
         members = [
             _read(member, call_llvm("PyTuple_GetItem", _OBJECT, given, _WORD(i)))

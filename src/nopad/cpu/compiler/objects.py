@@ -10,7 +10,15 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from nopad.cpu.compiler.tracing import Buffer, Value, call_address, call_llvm, traced, unwrap
+from nopad.cpu.compiler.tracing import (
+    Buffer,
+    Value,
+    builder,
+    call_address,
+    call_llvm,
+    traced,
+    unwrap,
+)
 
 _WORD = ir.IntType(64)
 _HEAD = object.__basicsize__  # which ends with the type
@@ -61,7 +69,8 @@ def append_new(items: Any, reference: Any) -> None:
 
 
 def _field(address: Any, offset: int, dtype: Any = types.int64) -> Any:
-    return Buffer.at_address(address + offset, dtype, [1])[0].astype(types.int64)
+    pointer = Buffer.at_address(address + offset, dtype, []).data
+    return Value(dtype, builder().load(pointer)).astype(types.int64)
 
 
 @traced
@@ -76,9 +85,13 @@ def data_of(array: Any) -> Any:
 
 
 @traced
-def sizes_of(array: Any) -> Buffer:
-    rank = _field(array, _HEAD + 8, types.int32)
-    return Buffer.at_address(_field(array, _HEAD + 16), types.int64, [rank])
+def rank_of(array: Any) -> Any:
+    return _field(array, _HEAD + 8, types.int32)
+
+
+@traced
+def size_of(array: Any, axis: Any) -> Any:
+    return _field(_field(array, _HEAD + 16), 8 * axis)
 
 
 @traced

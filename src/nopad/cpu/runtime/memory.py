@@ -17,7 +17,7 @@ from nopad.tensors.arrays import HostArray
 from nopad.tensors.limits import check_fits
 
 _ALIGNMENT = 64  # a cache line
-_FEW_ELEMENTS = 4096  # below this, aligning costs more than it gains
+_FEW_ELEMENTS = 16_384  # below this, aligning costs more than it gains
 _RECYCLED_BYTES = range(128 << 10, 128 << 20)
 _KEPT_BYTES, _KEPT_BLOCKS = 256 << 20, 32
 

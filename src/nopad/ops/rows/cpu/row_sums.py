@@ -16,7 +16,7 @@ from nopad.ops.rows.cpu.long_loops import poll_at
 from nopad.tensors.arrays import HostArray
 
 _TILE_VECTORS = 8  # two FMA units with a latency of 4 need 8 sums in flight
-ENTRIES_AHEAD = 12
+ENTRIES_AHEAD = 24
 
 
 class Terms(NamedTuple):
