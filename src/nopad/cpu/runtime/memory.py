@@ -62,7 +62,7 @@ def _lease(count: int, dtype: Any, size: int) -> HostArray:
             break
     else:
         check_fits(size)
-        roomy = size + size // 8  # the next batch may be a little larger
+        roomy = min(size + size // 8, _RECYCLED_BYTES.stop)  # the next batch may be a little larger
         block = aligned(roomy, np.uint8).data
         _make_room(roomy)
     # Every view of this array keeps it alive, so its death means that the block is free.

@@ -18,7 +18,7 @@ from nopad.cpu.packing import copy
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, allocate, entry
 from nopad.cpu.runtime.scheduler import Task, Team, poll, run, sequence_span, task_count, team_for
-from nopad.cpu.simd import lanes, load, load_as, minimum, splat, store, where
+from nopad.cpu.simd import lanes, load, load_as, maximum, minimum, splat, store, where
 from nopad.ops.rows.cpu.long_loops import fill, poll_at
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.shape import Shape
@@ -185,27 +185,36 @@ def _reduce(
             total.value = rule.add(total.value, load(x, at, last - at, rule.blank))
             poll_at(task, step, 4)
         out[0] = finish(rule.fold(total.value))
-    with when(width > 1):
-        vectors = (width + x.lanes - 1) // x.lanes
-        with loop(vectors) as step:
-            store(totals, step * x.lanes, rule.start)
-            poll_at(task, step, 4)
-        with loop((rows + _BLOCK_ROWS - 1) // _BLOCK_ROWS) as number:
-            top = first + number * _BLOCK_ROWS
-            height = minimum(last - top, _BLOCK_ROWS)
-            with loop((width + size - 1) // size) as step:
-                _add_tile(rule, x[top * width :], height, width, step * size, totals)
-                poll_at(task, step, 200)
-            with when(number > 0):
-                poll(task, _BLOCK_ROWS * vectors)
-        with loop(vectors) as step:
-            at = step * x.lanes
-            store(out, at, finish(load_as(rule.start, totals, at)), width - at)
-            poll_at(task, step, 8)
+    with when(width > 1), loop(maximum(rows - 1, 0) // _BLOCK_ROWS + 1) as number:
+        top = first + number * _BLOCK_ROWS
+        height = minimum(last - top, _BLOCK_ROWS)
+
+        def resume(at: Value) -> Value:
+            return where(number == 0, rule.start, load_as(rule.start, totals, at))
+
+        def keep(tile: list[tuple[Value, Value]], count: Value | None) -> None:
+            with when(top + height < last):
+                for at, total in tile:
+                    store(totals, at, total)
+            with when(top + height == last):
+                for at, total in tile:
+                    store(out, at, finish(total), count)
+
+        with loop((width + size - 1) // size) as step:
+            _add_tile(rule, x[top * width :], height, width, step * size, resume, keep)
+            poll_at(task, step, 200)
+        with when(number > 0):
+            poll(task, _BLOCK_ROWS * width // x.lanes)
 
 
 def _add_tile(
-    rule: _Sum | _Extreme, block: Any, height: Value, width: Value, column: Value, totals: Any
+    rule: _Sum | _Extreme,
+    block: Any,
+    height: Value,
+    width: Value,
+    column: Value,
+    resume: Any,
+    keep: Any,
 ) -> None:
     left, line = (
         minimum(width - column, _TILE_VECTORS * block.lanes),
@@ -215,14 +224,13 @@ def _add_tile(
     ahead = minimum(_BLOCK_ROWS * width, _MOST_BYTES_AHEAD // block.itemsize) + column * height
 
     def add(columns: list[Value], count: Value | None = None) -> None:
-        tile = [Variable(load_as(rule.start, totals, at)) for at in columns]
+        tile = [Variable(resume(at)) for at in columns]
         with loop(height) as row:
             for start in range(0, len(columns) * block.lanes, line):
                 simd.prefetch(block, ahead + row * left + start)
             for at, total in zip(columns, tile, strict=True):
                 total.value = rule.add(total.value, load(block, row * width + at, count))
-        for at, total in zip(columns, tile, strict=True):
-            store(totals, at, total.value)
+        keep([(at, total.value) for at, total in zip(columns, tile, strict=True)], count)
 
     with when(left <= block.lanes):
         add([column], left)
