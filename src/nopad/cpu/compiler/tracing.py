@@ -243,6 +243,8 @@ class Buffer:
                 )
                 index = coerce(0 if index.start is None else index.start, types.intp)
                 kept = ((end - index).apply("smax", coerce(0, types.intp)),)
+            if getattr(index, "is_float", False):
+                raise TypingError("An index is a float. Is its name also used for one?")
             index = coerce(index, types.intp)
             if target.CHECK_BOUNDS:
                 _check_bounds((index < 0) | (end < 0 if kept else index >= size))

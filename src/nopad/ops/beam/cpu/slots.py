@@ -113,6 +113,21 @@ def _carve(room: Any, marks: Any, width: Any, sizes: Any) -> Beam:
     )
 
 
+@traced
+def with_fixed_columns(beam: Beam) -> Beam:
+    """The same beam. A routine gets all sizes at run time, and would multiply at each access."""
+
+    def fixed(table: Any, columns: int) -> Buffer:
+        return Buffer(table.dtype, table.data, (table.shape[0], columns))
+
+    places, sums, *rest = beam.readings
+    return beam._replace(
+        scores=fixed(beam.scores, BONUS + 1),
+        links=fixed(beam.links, KEPT + 1),
+        readings=Readings(fixed(places, PLACES), fixed(sums, SUMS), *rest),
+    )
+
+
 @inline
 def take_slot(beam: Beam) -> int:
     counts = beam.counts

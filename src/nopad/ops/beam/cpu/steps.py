@@ -106,6 +106,7 @@ def log_add(a: float, b: float) -> float:
 
 @routine
 def _consume_stretch(beam: Beam, search: Search, logits: HostArray) -> None:
+    beam = slots.with_fixed_columns(beam)
     for at in range(len(logits)):
         if is_poisoned(beam):
             return
@@ -359,9 +360,9 @@ def _adopt(beam: Beam, search: Search, frame: _Frame, count: int) -> None:
     ending = endings.first(beam, search.scorer, count) if words.is_closed(search.scorer) else NONE
     slots.clear_table(beam)
     for at in range(count):
-        slot, rank = order[at], beam.ranks[0, at]
-        stays = rank > -np.inf and (
-            rank >= beam.ranks[0, 0] - search.pruning.margin or at == ending
+        slot, score = order[at], beam.ranks[0, at]
+        stays = score > -np.inf and (
+            score >= beam.ranks[0, 0] - search.pruning.margin or at == ending
         )
         if stays and search.pruning.by_history:
             links[slot, ALIAS] = words.future_hash(beam.readings, 2 * slot, links[slot, LAST])
