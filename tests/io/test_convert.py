@@ -123,13 +123,13 @@ def test_an_interrupted_write_changes_nothing(out, monkeypatch):
         raise KeyboardInterrupt
 
     out.write_text("precious")
-    monkeypatch.setattr(containers.os, "fsync", interrupt)
+    monkeypatch.setattr("os.fsync", interrupt)
     assert convert(SOURCE, out, "--force") == 130
     assert (out.read_text(), [*out.parent.iterdir()]) == ("precious", [out])
 
 
 def test_a_file_that_appears_meanwhile_is_spared(out, monkeypatch):
-    monkeypatch.setattr(containers.os, "fsync", lambda _: out.write_text("precious"))
+    monkeypatch.setattr("os.fsync", lambda _: out.write_text("precious"))
     assert (convert(SOURCE, out), out.read_text()) == (1, "precious")
 
 

@@ -183,6 +183,17 @@ def test_the_command_replaces_no_file_and_leaves_none_half_written(tmp_path, cap
     assert (out.read_text(), {*tmp_path.iterdir()}) == ("precious", files)
 
 
+def test_the_command_spares_a_late_file_and_a_broken_link(tmp_path, monkeypatch):
+    save_model(tmp_path)
+    (tmp_path / "texts.txt").write_text("a b")
+    command, out = ["embed", str(tmp_path), str(tmp_path / "texts.txt")], tmp_path / "texts.npy"
+    monkeypatch.setattr("os.fsync", lambda _: out.write_text("precious"))
+    assert (main(command), out.read_text()) == (1, "precious")
+    out.unlink()
+    out.symlink_to(tmp_path / "unmounted" / "texts.npy")
+    assert (main(command), out.is_symlink()) == (1, True)
+
+
 def test_it_needs_no_torch(tmp_path, run_python):
     save_model(tmp_path).bfloat16().save_pretrained(tmp_path)
     code = f"""if True:

@@ -8,6 +8,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from nopad.io import FormatError, OnnxArrays, load
+from nopad.io.converted import containers
+from nopad.io.converted.manifest import kind_of
+from nopad.io.outputs import check_output
+from nopad.io.paddle import program
+from nopad.io.paddle.model import find_combined, find_program
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -34,19 +43,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from nopad.io import FormatError, load
-    from nopad.io.converted import containers
-    from nopad.io.paddle import program
-    from nopad.io.paddle.model import find_combined, find_program
-
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot spell every name
         sys.stdout.reconfigure(errors="backslashreplace")
     if args.output is None and not args.list:
         raise ValueError("give an output file, before any --names, or pass --list.")
     if args.output is not None:
-        if args.output.exists() and args.output.samefile(args.input):
-            raise ValueError(f"{args.output} is the input. Choose another output file.")
-        containers.check_target(args.output, overwrite=args.force)
+        containers.check_suffix(args.output)
+        check_output(args.output, overwrite=args.force, source=args.input)
     program_path = find_program(args.input) if args.list else None
     source = args.input
     if source == program_path:
@@ -68,8 +71,6 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _describe(name: str, value: Any) -> list[str]:
-    from nopad.io.converted.manifest import kind_of
-
     kind = kind_of(value)
     array = value.values if kind == "ragged" else value
     if kind == "ragged":
@@ -80,8 +81,6 @@ def _describe(name: str, value: Any) -> list[str]:
 
 
 def _print_onnx_layers(arrays: Mapping[str, object]) -> None:
-    from nopad.io.onnx.arrays import OnnxArrays
-
     if isinstance(arrays, OnnxArrays) and arrays.graph is not None:
         from nopad.io.recurrent.onnx_layers import outline
 
@@ -90,11 +89,7 @@ def _print_onnx_layers(arrays: Mapping[str, object]) -> None:
 
 
 def _print_program(path: Path, params_filename: str | None) -> None:
-    import numpy as np
-
     from nopad.compat.paddle import load_inference_model
-    from nopad.io import FormatError
-    from nopad.io.paddle import program
 
     try:
         saved = program.read(path)

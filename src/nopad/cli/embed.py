@@ -1,15 +1,17 @@
 """Embed each line of a text file with a pretrained model, as a row of an .npy file."""
 
 import argparse
-import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
+
 from nopad.extras import require
+from nopad.io.outputs import check_output, drafting
+from nopad.tensors.text import as_text
 
 _LINES_AT_A_TIME = 256
 _SECONDS_BETWEEN_LOG_LINES = 30
@@ -33,8 +35,10 @@ def run(args: argparse.Namespace) -> None:
     if args.output is None and args.file.parent in (Path("/dev"), Path("/dev/fd")):
         raise ValueError(f"{args.file} has no name to give the output. Name an .npy file after it.")
     output = args.output or args.file.with_suffix(".npy")
+    if output.suffix != ".npy":
+        raise ValueError(f"{output} must end in .npy.")
     with args.file.open("rb") as source:
-        _check_output(output, args.file, args.force)
+        check_output(output, overwrite=args.force, source=args.file)
         total = None
         if source.seekable():  # a first pass finds a bad line before any work is done
             start, total = source.tell(), sum(1 for _ in _lines(source))
@@ -43,7 +47,6 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _embed(args: argparse.Namespace, lines: Iterator[str], total: int | None, output: Path) -> None:
-    import numpy as np
     from tqdm import tqdm
 
     from nopad.models import Encoder
@@ -53,7 +56,8 @@ def _embed(args: argparse.Namespace, lines: Iterator[str], total: int | None, ou
     pause = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOG_LINES
     header = {"descr": np.dtype(np.float32).str, "fortran_order": False}
     with (
-        _whole_or_absent(output) as file,
+        drafting(output, overwrite=args.force) as draft,
+        draft.open("wb") as file,
         tqdm(total=total, unit="line", mininterval=pause, maxinterval=pause) as bar,
     ):
         np.lib.format.write_array_header_1_0(file, header | {"shape": (0, width)})
@@ -63,26 +67,10 @@ def _embed(args: argparse.Namespace, lines: Iterator[str], total: int | None, ou
             bar.update(len(texts))
         file.seek(0)  # the header has room for any number of rows
         np.lib.format.write_array_header_1_0(file, header | {"shape": (count, width)})
-        _check_output(output, args.file, args.force)
     print(f"Wrote {count:,} by {width} float32 to {output}")
 
 
-def _check_output(output: Path, source: Path, force: bool) -> None:
-    if output.suffix != ".npy":
-        raise ValueError(f"{output} must end in .npy.")
-    if not output.parent.is_dir():
-        raise ValueError(f"there is no folder {output.parent}. Choose another output file.")
-    if output.is_dir():
-        raise ValueError(f"{output} is a folder. Choose another output file.")
-    if output.exists() and output.samefile(source):
-        raise ValueError(f"{output} is the input. Choose another output file.")
-    if output.exists() and not force:
-        raise FileExistsError(f"{output} exists. Choose another output file, or pass --force.")
-
-
 def _lines(file: BinaryIO) -> Iterator[str]:
-    from nopad.tensors.text import as_text
-
     for number, data in enumerate(file, 1):
         text = as_text(data, file.name, first_line=number)
         lines = text.removesuffix("\n").split("\n") if text else []
@@ -93,14 +81,3 @@ def _lines(file: BinaryIO) -> Iterator[str]:
                 "row or two. Replace that with a space or a line break."
             )
         yield from lines
-
-
-@contextmanager
-def _whole_or_absent(path: Path) -> Iterator[BinaryIO]:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from nopad.io import npy, torch_files
 from nopad.io.converted import manifest as converted
 from nopad.io.loaded import Loaded
 from nopad.io.mxnet import npz as mxnet_npz
+from nopad.io.outputs import drafting
 from nopad.io.source import Source, add_once, from_bfloat16
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.errors import FormatError
@@ -102,39 +102,17 @@ def read_npz(path: Path) -> dict[str, Loaded]:
     return converted.from_plain(plain, manifest)
 
 
-def check_target(path: Path, *, overwrite: bool) -> None:
-    """Raise now, before any work, if `write` would refuse this path."""
+def check_suffix(path: Path) -> None:
     if path.suffix not in (".safetensors", ".npz"):
         raise ValueError(f"the output must end in .safetensors or .npz, but is {path}.")
     if path.suffix == ".safetensors":
         require("safetensors", extra="convert", purpose="Writing a .safetensors file")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"there is no folder {path.parent} to write {path.name} in.")
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Name a file to write.")
-    if not overwrite and os.path.lexists(path):
-        raise FileExistsError(f"{path} exists. Pass --force to overwrite it.")
 
 
 def write(path: Path, arrays: Mapping[str, Loaded], *, overwrite: bool) -> None:
-    """Write a converted file. Whatever happens, `path` is either as it was, or complete."""
-    check_target(path, overwrite=overwrite)
     write_container = _write_npz if path.suffix == ".npz" else _write_safetensors
-    with tempfile.TemporaryDirectory(prefix=".nopad-", dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.touch()
-        usual_mode = draft.stat().st_mode  # safetensors makes files that only their owner can read
+    with drafting(path, overwrite=overwrite) as draft:
         write_container(draft, *converted.to_plain(arrays))
-        draft.chmod(usual_mode)
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
-        if not overwrite:
-            try:
-                os.link(draft, path)  # unlike a rename, this spares a file that appeared meanwhile
-                return
-            except OSError:  # that happened, or the file system has no links
-                check_target(path, overwrite=False)
-        draft.replace(path)
 
 
 def _check_ends_here(file: IO[bytes]) -> None:
