@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from nopad import Ragged, io
+from nopad.io.mxnet import symbol
 
 X = np.random.default_rng(0).uniform(-1, 1, (5, 3)).astype("f")
 
@@ -104,3 +105,10 @@ def test_a_learnt_initial_state_is_not_dropped(model, is_fused, state):
     with pytest.raises(ValueError, match=rf"\['{state}'\].*ignore_state=True"):
         io.frozen_rnn("lstm", model.save(**{state: np.ones((1, 4), "f")}))
     model.check(io.frozen_rnn("lstm", model.path, ignore_state=True))
+
+
+def test_weights_belong_to_the_graph_of_their_own_name_first(tmp_path):
+    for name in "model-symbol.json", "model-2-symbol.json":
+        (tmp_path / name).touch()
+    assert symbol.find(tmp_path / "model-2.params").name == "model-2-symbol.json"
+    assert symbol.find(tmp_path / "model-0002.params").name == "model-symbol.json"

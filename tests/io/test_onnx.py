@@ -123,6 +123,16 @@ def test_a_state_dict_loads_only_into_the_same_equations(save, kind, attributes,
     check(model.rnn.freeze(), reference(path))
 
 
+@pytest.mark.parametrize("lead", ["", "rnn."])
+@pytest.mark.parametrize("form", [np.asarray, torch.as_tensor])
+def test_a_state_dict_is_not_frozen_with_other_equations(save, lead, form):
+    path = save([node("GRU")], weights("GRU"))
+    saved = {lead + name: form(it) for name, it in io.rnn_state_dict(path).items()}
+    with pytest.raises(ValueError, match=r"Pass reset_after=False\.$"):
+        io.frozen_rnn("gru", saved)
+    check(io.frozen_rnn("gru", saved, reset_after=False), reference(path))
+
+
 def test_a_state_dict_of_torchs_equations_fits_no_others(save):
     saved = io.rnn_state_dict(save([node("RNN", activations=["Relu"])], weights("RNN")))
     torch.nn.RNN(4, 4, nonlinearity="relu").load_state_dict(saved)

@@ -34,8 +34,11 @@ class Node:
 
 
 def find(weights: Path) -> Path | None:
-    """`model-0012.params` and `model.params` both belong to `model-symbol.json`."""
-    for stem in re.sub(r"-\d+$", "", weights.stem), weights.stem:
+    """`model-0012.params` and `model.params` both belong to `model-symbol.json`.
+
+    But `model-2.params` belongs to `model-2-symbol.json`, if there is one.
+    """
+    for stem in weights.stem, re.sub(r"-\d+$", "", weights.stem):
         if (path := weights.parent / f"{stem}-symbol.json").is_file():
             return path
     return None

@@ -16,6 +16,8 @@ from nopad.io.onnx.arrays import OnnxArrays
 from nopad.io.recurrent import choice, fluid_layers, gates as gate_orders, leftovers
 from nopad.io.recurrent.layer import Arrays, Layer, Weights, dense
 from nopad.io.source import add_once
+from nopad.ops.rnn import needs
+from nopad.ops.rnn.options import parse_options
 from nopad.tensors.arrays import to_torch
 from nopad.tensors.checks import as_int
 
@@ -98,9 +100,6 @@ def rnn_state_dict(
     The arguments are those of `frozen_rnn`. Each option of the layer that torch lacks adds a key,
     such as "needs reset_after=False", so that only a `nopad.nn` module with that option loads it.
     """
-    from nopad.ops.rnn import needs
-    from nopad.ops.rnn.options import parse_options
-
     op = "io.rnn_state_dict"
     require("torch", extra="torch", purpose=op)
     answers = _Answers(prefix, fc, gates, layers, rename, ignore_state, options)
@@ -146,7 +145,7 @@ def _load_layer(op: str, saved: Saved, answers: _Answers) -> tuple[Layer, Weight
     weights, implied = _gather(op, layer, arrays)
     count = gate_orders.count(weights)
     spare = leftovers.complaints(layer, found, weights, arrays)
-    if unsettled := [*_unanswered(layer, answers, count), *spare]:
+    if unsettled := [*_unanswered(layer, answers, count), *_unmet(layer, answers, arrays), *spare]:
         raise ValueError(f"{op}: {' Also, '.join(unsettled)}")
     depth = sum(it.startswith("weight_hh") and not it.endswith("_reverse") for it in weights)
     if answers.layers not in (None, depth):
@@ -194,6 +193,16 @@ def _unanswered(layer: Layer, answers: _Answers, gate_count: int) -> list[str]:
         "reverse": "reverse" in answers.options,
     }
     return [question for name, question in layer.questions.items() if not is_settled[name]]
+
+
+def _unmet(layer: Layer, answers: _Answers, arrays: Arrays) -> list[str]:
+    """Weights that went through `rnn_state_dict` name the options that torch lacks."""
+    start = f"{layer.prefix}.{needs.MARK}".removeprefix(".")
+    needed = [name.removeprefix(start) for name in arrays if name.startswith(start)]
+    missing = ", ".join(it for it in needed if it.partition("=")[0] not in answers.options)
+    return (
+        [f"these weights are for other equations than torch's. Pass {missing}."] if missing else []
+    )
 
 
 def _gather(op: str, layer: Layer, arrays: Arrays) -> tuple[Weights, dict[str, Any]]:

@@ -104,4 +104,4 @@ def shape_of(value: object) -> tuple[int, ...]:
 
 
 def is_zero(value: object) -> bool:
-    return isinstance(value, np.ndarray) and not value.any()
+    return 0 in shape_of(value) or (isinstance(value, np.ndarray) and not value.any())
