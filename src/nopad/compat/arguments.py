@@ -30,6 +30,12 @@ def check_flags(op: str, **flags: Any) -> None:
             raise TypeError(f"{op}: {name} must be True or False, but is the text {flag!r}.")
 
 
+def check_in_use(op: str, name: str, value: object, is_used: bool) -> None:
+    """MXNet has a flag beside each optional input."""
+    if bool(is_used) != (value is not None):
+        raise ValueError(f"{op}: pass both {name} and use_{name}=True, or neither.")
+
+
 def as_lengths(op: str, name: str, value: Any, count: int, longest: int) -> HostArray:
     """Check `count` lengths, given as a vector or a column."""
     lengths = without_column(to_host(truncated(op, name, value)))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from nopad.decoding.alignment import align_texts
-from nopad.decoding.hotwords import Phrases, as_number, build_hotwords, find_unspelt, weigh_phrases
+from nopad.decoding.hotwords import Phrases, as_number, build_hotwords, check_spelt, weigh_phrases
 from nopad.decoding.lexicon import check_listed, read_lexicon
 from nopad.decoding.released import migrate_decoder_stream
 from nopad.decoding.results import AlignedText, Transcript, Word, to_transcript, words_in
@@ -219,9 +219,7 @@ class CTCDecoder:
         weights, latest = weigh_phrases(op, hotwords, self._hotword_weight), self._latest
         if weights == latest[0]:
             return latest
-        for phrase in find_unspelt(weights, self._vocabulary):
-            why = self._vocabulary.why_unspelt(phrase)
-            raise ValueError(f"{op}: the hotword {phrase!r:.80} cannot be spelt: {why}.")
+        check_spelt(op, weights, self._vocabulary)
         search = self._search
         if weights:
             if self._allowed is not None:

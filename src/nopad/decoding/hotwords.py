@@ -56,13 +56,14 @@ def _read_line(op: str, path: object, line: str, usual: float) -> tuple[str, flo
         ) from None
 
 
-def find_unspelt(phrases: Iterable[str], vocabulary: Vocabulary) -> list[str]:
-    def is_spelt(phrase: str) -> bool:
-        if vocabulary.single_letters.issuperset(phrase):  # which is quick to see
-            return True
-        return graph_of(vocabulary, phrase.split()).unspelt is None
-
-    return [phrase for phrase in phrases if not is_spelt(phrase)]
+def check_spelt(op: str, phrases: Iterable[str], vocabulary: Vocabulary) -> None:
+    for phrase in phrases:
+        is_plain = vocabulary.single_letters.issuperset(phrase)  # which is quick to see
+        if not is_plain and graph_of(vocabulary, phrase.split()).unspelt is not None:
+            why = vocabulary.why_unspelt(phrase)
+            raise ValueError(
+                f"{op}: the hotword {phrase!r:.80} cannot be spelt: {why}. Mend or remove it."
+            )
 
 
 def build_hotwords(weights: Mapping[str, float], vocabulary: Vocabulary) -> Hotwords:

@@ -77,6 +77,19 @@ def opened(path: Path) -> Iterator[Source]:
         yield Source(file, os.fstat(file.fileno()).st_size)
 
 
+@contextmanager
+def as_damage(
+    *kinds: type[Exception], lead: str = "it is truncated or damaged: "
+) -> Iterator[None]:
+    """What a library raises of these kinds, or as a `ValueError`, is here the file's fault."""
+    try:
+        yield
+    except FormatError:
+        raise
+    except (ValueError, *kinds) as error:
+        raise FormatError(f"{lead}{error}") from None
+
+
 def byte_size(dtype: DTypeLike, shape: Sequence[int], what: str) -> int:
     """The bytes in an array, if NumPy can express its shape."""
     itemsize = np.dtype(dtype).itemsize

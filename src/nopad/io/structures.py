@@ -1,12 +1,11 @@
 """Build sparse and ragged arrays from the parts that a file holds, checking that they agree."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nopad.io.source import byte_size
+from nopad.io.source import as_damage, byte_size
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.checks import check_shape, first_outside
 from nopad.tensors.errors import FormatError
@@ -26,7 +25,7 @@ def csr(
     if len(shape) != 2 or min(shape) < 0:
         raise FormatError(f"{what} is CSR, but has shape {tuple(shape)}.")
     indices, indptr = _as_indices(what, indices), _as_indices(what, indptr)
-    with _as_damage():
+    with as_damage(lead=""):
         check_shape(what, "data", data, len(indices))
         check_shape(what, "indptr", indptr, shape[0] + 1)
         check_offsets(what, "indptr", indptr, len(indices), "stored values")
@@ -42,7 +41,7 @@ def row_sparse(what: str, data: HostArray, indices: HostArray, shape: Sequence[i
         raise FormatError(f"{what} is row-sparse, but has no axes.")
     byte_size(data.dtype, shape, what)
     indices = _as_indices(what, indices)
-    with _as_damage():
+    with as_damage(lead=""):
         check_shape(what, "data", data, len(indices), *shape[1:])
     _check_range(what, "row", indices, shape[0])
     if (np.diff(indices) <= 0).any():  # MXNet's retain leaves rows in the order asked for
@@ -57,18 +56,9 @@ def ragged(what: str, values: HostArray, lod: Sequence[HostArray]) -> Ragged:
     if not values.ndim or not lod:
         raise FormatError(f"{what} is ragged, but lacks rows or offsets.")
     lod = [_as_indices(what, level) for level in lod]
-    with _as_damage():
+    with as_damage(lead=""):
         check_lod(what, lod, len(values))
     return Ragged(values, *lod)
-
-
-@contextmanager
-def _as_damage() -> Iterator[None]:
-    """What would be the caller's mistake in an argument is here the file's."""
-    try:
-        yield
-    except ValueError as error:
-        raise FormatError(str(error)) from None
 
 
 def _as_indices(what: str, array: HostArray) -> HostArray:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from nopad.compat.arguments import check_flags, truncated, unpadded
+from nopad.compat.arguments import check_flags, check_in_use, truncated, unpadded
 from nopad.ops.ctc import api as ctc
 from nopad.tensors.arrays import Array, to_host
 from nopad.tensors.checks import as_array, check_choice, check_shape
@@ -31,12 +31,8 @@ def CTCLoss(
     check_flags(op, use_data_lengths=use_data_lengths, use_label_lengths=use_label_lengths)
     if use_label_lengths and label_lengths is None and not use_data_lengths:
         data_lengths, label_lengths = None, data_lengths  # MXNet counts only the inputs in use
-    for which, lengths, used in [
-        ("data_lengths", data_lengths, use_data_lengths),
-        ("label_lengths", label_lengths, use_label_lengths),
-    ]:
-        if bool(used) != (lengths is not None):
-            raise ValueError(f"{op}: pass both {which} and use_{which}=True, or neither.")
+    check_in_use(op, "data_lengths", data_lengths, use_data_lengths)
+    check_in_use(op, "label_lengths", label_lengths, use_label_lengths)
     data, label = as_array(op, "data", data), truncated(op, "label", label)
     check_shape(op, "data", data, "steps", "batch", "classes")
     check_shape(op, "label", label, data.shape[1], "steps")

@@ -4,7 +4,7 @@ import math
 import numbers
 from typing import Any
 
-from nopad.compat.arguments import check_flags, unpadded
+from nopad.compat.arguments import check_flags, check_in_use, unpadded
 from nopad.io.recurrent import flat
 from nopad.ops.rnn.api import recur
 from nopad.ops.rnn.options import CELLS
@@ -62,10 +62,7 @@ def RNN(
         raise ValueError(f"{_OP}: p must be in [0, 1], but is {p!r}.")
     if use_sequence_length and sequence_length is None and mode != "lstm":
         state_cell, sequence_length = None, state_cell  # MXNet counts only the inputs in use
-    if bool(use_sequence_length) != (sequence_length is not None):
-        raise ValueError(
-            f"{_OP}: pass both sequence_length and use_sequence_length=True, or neither."
-        )
+    check_in_use(_OP, "sequence_length", sequence_length, use_sequence_length)
     if (lstm_state_clip_min is None) != (lstm_state_clip_max is None):
         raise ValueError(f"{_OP}: pass both lstm_state_clip_min and _max, or neither.")
     for_lstm = {

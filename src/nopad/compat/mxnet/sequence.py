@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import nopad
-from nopad.compat.arguments import as_lengths, check_flags
+from nopad.compat.arguments import as_lengths, check_flags, check_in_use
 from nopad.tensors.arrays import Array, HostArray, full, like, namespace
 from nopad.tensors.checks import as_array, as_int, check_shape
 
@@ -53,23 +53,18 @@ def SequenceReverse(
     """Reverse each sequence, and leave the steps past its length where they are."""
     data, lengths = _time_first("SequenceReverse", data, sequence_length, use_sequence_length, axis)
     steps = np.arange(len(data))[:, None]
-    return _pick_steps(data, np.where(steps < lengths, lengths - 1 - steps, steps)).swapaxes(
-        0, axis
-    )
+    mirrored = np.where(steps < lengths, lengths - 1 - steps, steps)
+    return _pick_steps(data, mirrored).swapaxes(0, axis)
 
 
 def _time_first(op: str, data: Any, lengths: Any, used: bool, axis: int) -> tuple[Any, HostArray]:
     check_flags(op, use_sequence_length=used)
-    if bool(used) != (lengths is not None):
-        raise ValueError(
-            f"{op}: pass both sequence_length and use_sequence_length=True, or neither."
-        )
+    check_in_use(op, "sequence_length", lengths, used)
     if as_int(op, "axis", axis) not in (0, 1):
         raise ValueError(f"{op}: axis must be 0 or 1, but is {axis}.")
     data = as_array(op, "data", data)
-    check_shape(
-        op, "data", data, *(("batch", "steps") if axis else ("steps", "batch")), *data.shape[2:]
-    )
+    axes = ("batch", "steps") if axis else ("steps", "batch")
+    check_shape(op, "data", data, *axes, *data.shape[2:])
     data = data.swapaxes(0, axis)
     steps, count = data.shape[:2]
     if lengths is None:
@@ -80,6 +75,5 @@ def _time_first(op: str, data: Any, lengths: Any, used: bool, axis: int) -> tupl
 def _pick_steps(data: Array, steps: HostArray) -> Any:
     """The last axis of `steps` runs over the batch."""
     length, count = data.shape[:2]
-    return nopad.take(
-        data.reshape(length * count, *data.shape[2:]), steps * count + np.arange(count)
-    )
+    rows = data.reshape(length * count, *data.shape[2:])
+    return nopad.take(rows, steps * count + np.arange(count))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
+import scipy  # which loads `special` on first use
 
 from nopad.tensors.arrays import is_torch, namespace
 from nopad.tensors.checks import check_choice
@@ -13,7 +14,7 @@ Floats: TypeAlias = Any  # an array or a tensor, whose arithmetic `Array` does n
 
 
 def sigmoid(x: Floats) -> Floats:
-    return x.sigmoid() if is_torch(x) else _special().expit(x)
+    return x.sigmoid() if is_torch(x) else scipy.special.expit(x)
 
 
 def relu(x: Floats) -> Floats:
@@ -29,7 +30,7 @@ def log_softmax(x: Floats, *, axis: int = -1) -> Floats:
 
 
 def erf(x: Floats) -> Floats:
-    return x.erf() if is_torch(x) else _special().erf(x)
+    return x.erf() if is_torch(x) else scipy.special.erf(x)
 
 
 def softplus(x: Floats) -> Floats:
@@ -39,7 +40,7 @@ def softplus(x: Floats) -> Floats:
 def gelu(x: Floats, *, approximate: bool = False) -> Floats:
     if approximate:
         return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
-    return x * (namespace(x).special if is_torch(x) else _special()).ndtr(x)
+    return x * (namespace(x).special if is_torch(x) else scipy.special).ndtr(x)
 
 
 def elu(x: Floats, *, alpha: float = 1.0) -> Floats:
@@ -102,17 +103,11 @@ def _along(name: str, x: Floats, axis: int) -> Floats:
     if is_torch(x):
         return getattr(x, name)(axis)
     # SciPy refuses an empty axis, which a padded batch of empty sequences has.
-    return getattr(_special(), name)(x, axis) if x.size else x
+    return getattr(scipy.special, name)(x, axis) if x.size else x
 
 
 def _by_name(name: str) -> Callable[[Floats], Floats]:
     return lambda x: getattr(namespace(x), name)(x)
-
-
-def _special() -> Any:
-    from scipy import special
-
-    return special
 
 
 ACTIVATIONS: dict[str, Callable[..., Floats]] = {

@@ -107,7 +107,7 @@ def ctc_align(
     values = to_host(tokens.values)
     keep = values != as_int(op, "blank", blank)
     if merge_repeated:
-        _, steps = offsets.padded_positions(to_host(tokens.offsets))
+        steps = offsets.positions(to_host(tokens.offsets))
         keep &= (steps == 0) | (values != np.roll(values, 1))
     kept = kept_tokens(tokens, keep)
     given = input.values if isinstance(input, Ragged) else as_array(op, "input", input)

@@ -34,9 +34,8 @@ def embedding(
             f"{op}: input has shape {tuple(ids.shape)}, but its last axis must have size 1. "
             "To keep every axis, use fluid_embedding."
         )
-    rows = _look_up(
-        op, ids[..., 0] if ids.ndim > 1 else ids, size, is_sparse, padding_idx, param_attr
-    )
+    ids = ids[..., 0] if ids.ndim > 1 else ids
+    rows = _look_up(op, ids, size, is_sparse, padding_idx, param_attr)
     return input.with_values(rows) if isinstance(input, Ragged) else rows
 
 

@@ -10,6 +10,7 @@ from nopad.compat.arguments import without_column
 from nopad.compat.paddle.labelling import as_tokens, kept_tokens
 from nopad.tensors.arrays import Array, astype, dtype_name, to_host
 from nopad.tensors.checks import as_array, as_int, as_integers, check_shape
+from nopad.tensors.offsets import from_lengths, ranges
 from nopad.tensors.ragged import Ragged, check_ragged
 
 
@@ -29,8 +30,8 @@ def sequence_slice(input: Ragged, offset: Any, length: Any, name: str | None = N
             f"{op}: offset[{bad}] is {starts[bad]} and length[{bad}] is {lengths[bad]}, "
             f"but the slice must lie within that sequence's {sizes[bad]} rows."
         )
-    cuts = np.concatenate([[0], lengths.cumsum()])
-    rows = np.arange(cuts[-1]) + np.repeat(offsets[:-1] + starts - cuts[:-1], lengths)
+    cuts = from_lengths(lengths)
+    rows = ranges(offsets[:-1] + starts, cuts)
     return Ragged(nopad.take(input.values, rows), *input.lod[:-1], cuts)
 
 

@@ -10,7 +10,7 @@ from nopad.compat.paddle.activations import activation_named
 from nopad.compat.paddle.parameters import as_parameter
 from nopad.ops.conv.api import convolve
 from nopad.ops.conv.geometry import Geometry
-from nopad.tensors.arrays import Array, HostArray, full, namespace, to_host
+from nopad.tensors.arrays import Array, full, namespace, to_host
 from nopad.tensors.checks import as_array, as_floats, as_int, as_integers, check_shape, in_dtype_of
 from nopad.tensors.ragged import Ragged, check_ragged
 
@@ -101,18 +101,10 @@ def sequence_enumerate(
     as_integers(op, "input", input.values)
     ids = without_column(input.values)
     check_shape(op, "input", ids, "rows")
-    rows = _window_rows(input, as_int(op, "win_size", win_size, least=1))
-    filled = _with_last_row(ids, as_int(op, "pad_value", pad_value))
-    return input.with_values(nopad.take(filled, rows))
-
-
-def _window_rows(x: Ragged, size: int) -> HostArray:
-    """`(rows, size)`: the rows in each row's window. One outside its sequence is numbered -1."""
-    offsets = to_host(x.offsets)
-    end = np.repeat(offsets[1:], np.diff(offsets))[:, None]
-    rows = np.arange(len(end))[:, None] + np.arange(size)
-    return np.where(rows < end, rows, -1)
-
-
-def _with_last_row(values: Array, fill: Any) -> Array:
-    return namespace(values).concatenate([values, full((1, *values.shape[1:]), fill, values)])
+    size, offsets = as_int(op, "win_size", win_size, least=1), to_host(input.offsets)
+    ends = np.repeat(offsets[1:], np.diff(offsets))[:, None]
+    rows = np.arange(len(ends))[:, None] + np.arange(size)
+    then_pad = namespace(ids).concatenate(
+        [ids, full((1,), as_int(op, "pad_value", pad_value), ids)]
+    )
+    return input.with_values(nopad.take(then_pad, np.where(rows < ends, rows, -1)))

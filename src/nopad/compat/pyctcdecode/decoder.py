@@ -11,7 +11,7 @@ from nopad.compat.pyctcdecode import constants
 from nopad.compat.pyctcdecode.alphabet import Alphabet
 from nopad.compat.pyctcdecode.folders import adding_to, check_absent
 from nopad.compat.pyctcdecode.language_model import LanguageModel, State
-from nopad.decoding.hotwords import as_number, build_hotwords, find_unspelt
+from nopad.decoding.hotwords import as_number, build_hotwords, check_spelt
 from nopad.decoding.lexicon import check_model_fits
 from nopad.decoding.results import words_in
 from nopad.decoding.text_files import entries_of
@@ -217,11 +217,7 @@ class BeamSearchDecoderCTC:
         weights = dict.fromkeys(words, as_number(_OP, "hotword_weight", weight))
         latest, hotwords = self._latest
         if weights != latest:
-            for word in find_unspelt(weights, self._vocabulary):
-                why = self._vocabulary.why_unspelt(word)
-                raise ValueError(
-                    f"{_OP}: the hotword {word!r} cannot be spelt: {why}. Mend or remove it."
-                )
+            check_spelt(_OP, weights, self._vocabulary)
             hotwords = build_hotwords(weights, self._vocabulary)
             self._latest = weights, hotwords
         return hotwords

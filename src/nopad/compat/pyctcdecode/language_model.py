@@ -106,9 +106,8 @@ class LanguageModel:
         suffixes = (".bin", ".binary") if is_binary(ngrams) else (".arpa",)
         # pyctcdecode goes by the ending, and passes over a name that starts with "." or "__".
         name = self._path.name.removesuffix(".gz").lstrip("._") or "model"
-        with (folder / (name if name.endswith(suffixes) else name + suffixes[0])).open(
-            "xb"
-        ) as file:
+        name += "" if name.endswith(suffixes) else suffixes[0]
+        with (folder / name).open("xb") as file:
             if is_binary(ngrams):
                 file.write(ngrams.data.data)
             else:

@@ -16,7 +16,7 @@ from nopad.io.converted import manifest as converted
 from nopad.io.loaded import Loaded
 from nopad.io.mxnet import npz as mxnet_npz
 from nopad.io.outputs import drafting
-from nopad.io.source import Source, add_once, from_bfloat16
+from nopad.io.source import Source, add_once, as_damage, from_bfloat16
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.errors import FormatError
 
@@ -37,7 +37,7 @@ def read_safetensors(path: Path) -> dict[str, Loaded]:
     require("safetensors", extra="convert", purpose="Reading a .safetensors file")
     from safetensors import SafetensorError, deserialize, safe_open
 
-    try:
+    with as_damage(SafetensorError, AttributeError, TypeError):
         with safe_open(path, framework="np") as file:
             metadata = file.metadata() or {}
             dtypes = {name: file.get_slice(name).get_dtype() for name in sorted(file.keys())}
@@ -52,10 +52,6 @@ def read_safetensors(path: Path) -> dict[str, Loaded]:
             if name not in plain:
                 bits = np.frombuffer(entry["data"], "<u2").reshape(entry["shape"])
                 plain[name] = from_bfloat16(bits)
-    except FormatError:
-        raise
-    except (SafetensorError, AttributeError, TypeError, ValueError) as error:
-        raise FormatError(f"it is truncated or damaged: {error}.") from None
     if _MANIFEST_KEY in metadata:
         return converted.from_plain(plain, metadata[_MANIFEST_KEY])
     if any(re.match(r'{"version": \d+, "groups": ', text) for text in metadata.values()):
@@ -66,39 +62,30 @@ def read_safetensors(path: Path) -> dict[str, Loaded]:
 def read_npz(path: Path) -> dict[str, Loaded]:
     """Read a converted file, or else, if it has no manifest, one of MXNet 2."""
     plain: dict[str, HostArray] = {}
-    with path.open("rb") as file:
+    with (
+        path.open("rb") as file,
+        as_damage(zipfile.BadZipFile, EOFError, OSError, RuntimeError, zlib.error),
+        zipfile.ZipFile(file) as archive,
+    ):
         size = os.fstat(file.fileno()).st_size
-        try:
-            with zipfile.ZipFile(file) as archive:
-                manifest, members = archive.comment, archive.infolist()
-                torch_files.refuse_zip(member.filename for member in members)
-                # zipfile stops without a word where a damaged directory seems to end.
-                file.seek(-len(manifest) - _ZIP_COUNT_FROM_END, os.SEEK_END)
-                if int.from_bytes(file.read(2), "little") != min(len(members), 0xFFFF):
-                    raise FormatError("it is damaged: its directory and its last record disagree.")
-                if not manifest:
-                    _check_ends_here(file)
-                    return mxnet_npz.read(archive, size)
-                if any(member.compress_type != zipfile.ZIP_STORED for member in members):
-                    raise FormatError("it is a zip file, but nopad convert did not write it.")
-                if (claimed := sum(member.file_size for member in members)) > size:
-                    raise FormatError(f"its members claim {claimed} bytes, but it has {size}.")
-                for member in members:
-                    name = member.filename.removesuffix(".npy")
-                    with archive.open(member) as stream:
-                        source = Source(stream, member.file_size)
-                        add_once(plain, name, npy.read(source, f"array {name!r}"))
-        except FormatError:
-            raise
-        except (
-            zipfile.BadZipFile,
-            EOFError,
-            OSError,
-            RuntimeError,
-            ValueError,
-            zlib.error,
-        ) as error:
-            raise FormatError(f"it is truncated or damaged: {error}.") from None
+        manifest, members = archive.comment, archive.infolist()
+        torch_files.refuse_zip(member.filename for member in members)
+        # zipfile stops without a word where a damaged directory seems to end.
+        file.seek(-len(manifest) - _ZIP_COUNT_FROM_END, os.SEEK_END)
+        if int.from_bytes(file.read(2), "little") != min(len(members), 0xFFFF):
+            raise FormatError("it is damaged: its directory and its last record disagree.")
+        if not manifest:
+            _check_ends_here(file)
+            return mxnet_npz.read(archive, size)
+        if any(member.compress_type != zipfile.ZIP_STORED for member in members):
+            raise FormatError("it is a zip file, but nopad convert did not write it.")
+        if (claimed := sum(member.file_size for member in members)) > size:
+            raise FormatError(f"its members claim {claimed} bytes, but it has {size}.")
+        for member in members:
+            name = member.filename.removesuffix(".npy")
+            with archive.open(member) as stream:
+                source = Source(stream, member.file_size)
+                add_once(plain, name, npy.read(source, f"array {name!r}"))
     return converted.from_plain(plain, manifest)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nopad.extras import require
 from nopad.io.onnx.arrays import OnnxArrays
+from nopad.io.source import as_damage
 from nopad.tensors.errors import FormatError
 
 # There is no magic number: a model starts with its IR version, and then another of its fields.
@@ -19,26 +20,16 @@ def read(path: Path) -> OnnxArrays:
     require("onnx", extra="onnx", purpose="Reading an .onnx file")
     import onnx
     from google.protobuf.message import DecodeError
+    from onnx.checker import ValidationError
 
     from nopad.io.onnx.functions import inlined
     from nopad.io.onnx.graph import Graph
 
-    try:
+    with as_damage(DecodeError, LookupError, RuntimeError, TypeError, ValidationError):
         model = onnx.load_model_from_string(path.read_bytes())
         if not (model.ir_version and model.HasField("graph") and model.opset_import):
             raise FormatError("it is truncated or damaged: it lacks a graph or an ONNX version.")
         if model.functions:
             model = inlined(model)
         graph = Graph(model, path)
-    except FormatError:
-        raise
-    except (
-        DecodeError,
-        LookupError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-        onnx.checker.ValidationError,
-    ) as error:
-        raise FormatError(f"it is a truncated or damaged ONNX file: {error}") from None
     return OnnxArrays({name: graph.constants.pop(name) for name in graph.saved}, graph)

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import external_data_helper, numpy_helper
 
-from nopad.io.source import byte_size
+from nopad.io.source import as_damage, byte_size
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.errors import FormatError
 
@@ -24,7 +24,8 @@ class TensorReader:
     def read(self, tensor: onnx.TensorProto, name: str) -> HostArray:
         what = f"array {name!r}"
         byte_size(np.uint8, tensor.dims, what)
-        try:
+        faults = KeyError, OSError, TypeError, onnx.checker.ValidationError
+        with as_damage(*faults, lead=f"{what} is truncated or damaged: "):
             if external_data_helper.uses_external_data(tensor):
                 # Not by onnx, which refuses every link.
                 data = self._external(external_data_helper.ExternalDataInfo(tensor), what)
@@ -32,10 +33,6 @@ class TensorReader:
                     dims=tensor.dims, data_type=tensor.data_type, raw_data=data
                 )
             return np.array(numpy_helper.to_array(tensor))  # a copy, so as to be writable
-        except FormatError:
-            raise
-        except (KeyError, OSError, TypeError, ValueError, onnx.checker.ValidationError) as error:
-            raise FormatError(f"{what} is truncated or damaged: {error}") from None
 
     def _external(self, info: external_data_helper.ExternalDataInfo, what: str) -> bytes:
         file = self._find(info.location, f"{what} has its external data in {info.location!r}")

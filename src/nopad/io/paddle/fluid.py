@@ -50,9 +50,9 @@ def named(tensors: list[Loaded], file_name: str, names: Sequence[str] | None) ->
     return dict(zip([file_name] if names is None else sorted(names), tensors, strict=True))
 
 
-def read_folder(folder: Path, names: Sequence[str] | None, but: str = "") -> dict[str, Loaded]:
-    """Read one file per tensor: those named, or all that are tensors, except `but`."""
-    if names is None and not (names := sorted({*_tensor_files(folder)} - {but})):
+def read_folder(folder: Path, names: Sequence[str] | None) -> dict[str, Loaded]:
+    """Read one file per tensor: those named, or all that are tensors."""
+    if names is None and not (names := sorted(_tensor_files(folder))):
         with blaming(folder):
             raise FormatError("the folder holds no tensor files.")
     tensors = {}

@@ -1,12 +1,13 @@
 """The files of one saved Paddle model: which is its program, and which holds each parameter."""
 
+import os
 import re
 from collections.abc import Collection, Mapping
-from importlib.util import find_spec
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
+from nopad.extras import is_installed
 from nopad.io.loaded import Loaded
 from nopad.io.paddle import fluid, program
 from nopad.io.paddle.program import Program
@@ -66,7 +67,7 @@ def read_file(path: Path) -> dict[str, Loaded]:
     if len(tensors) == 1:
         return fluid.named(tensors, path.name, None)
     program_path, has_info = find_program(path), _info_path(path).is_file()
-    if program_path is not None and (not has_info or _has_protobuf()):
+    if program_path is not None and (not has_info or is_installed("google.protobuf")):
         return _as_parameters(tensors, program.read(program_path))
     names = [*structured_names(path)]
     if has_info and len(names) != len(tensors):
@@ -80,11 +81,9 @@ def read_file(path: Path) -> dict[str, Loaded]:
 def read_folder(folder: Path) -> dict[str, Loaded]:
     """Read a model's folder, whether it has a file per parameter or one for all."""
     program_path = find_program(folder)
-    if program_path is None:
+    combined = program_path and find_combined(program_path)
+    if not (program_path and combined and fluid.is_combined(combined)):
         return fluid.read_folder(folder, None)
-    combined = find_combined(program_path)
-    if combined is None or not fluid.is_combined(combined):
-        return fluid.read_folder(folder, None, but=program_path.name)
     saved = program.read(program_path)
     return read_parameters(saved, folder, combined, saved.parameters)
 
@@ -102,7 +101,7 @@ def read_parameters(
             as_path = PureWindowsPath(name)  # which knows both separators, and drives
             if as_path.anchor or ".." in as_path.parts or "\0" in name:
                 raise FormatError(f"its program names a file outside the folder, {name!r}.")
-        if missing := [name for name in names if not _is_file(folder / name)]:
+        if missing := lacking_files(folder, names):
             raise FormatError(
                 f"it lacks the files of the parameters {missing}. "
                 "If one file holds them all, name it as params_filename."
@@ -113,8 +112,9 @@ def read_parameters(
     return arrays
 
 
-def has_file_for_each(folder: Path, names: Collection[str]) -> bool:
-    return all(_is_file(folder / name) for name in names)
+def lacking_files(folder: Path, names: Collection[str]) -> list[str]:
+    # `Path.is_file` raises for a name that is too long for any file.
+    return [name for name in names if not os.path.isfile(folder / name)]
 
 
 def structured_names(path: Path) -> dict[str, str]:
@@ -147,10 +147,8 @@ def _as_parameters(tensors: list[Loaded], saved: Program) -> dict[str, Loaded]:
 
 def _check_declared(arrays: Mapping[str, Loaded], saved: Program) -> None:
     for name, value in arrays.items():
-        array, declared = (
-            value.values if isinstance(value, Ragged) else value,
-            saved.variables[name],
-        )
+        array = value.values if isinstance(value, Ragged) else value
+        declared = saved.variables[name]
         shape, dtype = declared.shape or array.shape, np.dtype(declared.dtype or array.dtype)
         sizes = zip(shape, array.shape or (1,), strict=False)
         fits = len(shape or (1,)) == max(array.ndim, 1) and all(a in (b, -1) for a, b in sizes)
@@ -165,19 +163,8 @@ def _info_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.info")
 
 
-def _has_protobuf() -> bool:
-    return bool(find_spec("google") and find_spec("google.protobuf"))
-
-
 def _visible(folder: Path) -> list[Path]:
     return sorted(file for file in folder.iterdir() if not file.name.startswith("."))
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # such as a name too long for any file
-        return False
 
 
 def _holds_tensors(path: Path) -> bool:

@@ -94,12 +94,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def parse(data: bytes) -> Program:
-    for package in "google", "google.protobuf":  # looking for the second imports the first
-        try:
-            require(package, extra="paddle", purpose="Reading a Paddle program")
-        except ModuleNotFoundError as error:
-            message = str(error).replace(f"needs {package}:", "needs protobuf:")
-            raise ModuleNotFoundError(message, name="google.protobuf") from None
+    require("google.protobuf", extra="paddle", purpose="Reading a Paddle program")
     from google.protobuf.message import DecodeError
 
     try:

@@ -11,11 +11,8 @@ from nopad.tensors.checks import check_shape
 
 MODES = {"lstm": "lstm", "lstmp": "lstm", "gru": "gru"}
 GATES = {"lstm": "gifo", "gru": "zrn"}
-PARTS = {
-    "Weight": "w_0",
-    "ProjWeight": "w_1",
-    "Bias": "b_0",
-}  # an operator's slots, and their names
+# An operator's slots, and their names.
+PARTS = {"Weight": "w_0", "ProjWeight": "w_1", "Bias": "b_0"}
 _MOST_GROWTH = 64  # of the weights that stand in for an fc, over the layer's own
 
 

@@ -80,9 +80,8 @@ def _fused(node: Node, saved: Mapping[str, str], named: list[Layer]) -> Layer | 
             f"its RNN operator {node.name!r} lacks its weights, mode or sizes."
         ) from None
     # Gluon joins separate arrays in the graph. FusedRNNCell may have been saved gate by gate.
-    pieces = [piece.inputs[0][0] if piece.inputs else piece for piece, _ in vector.inputs] or [
-        vector
-    ]
+    joined = [piece.inputs[0][0] if piece.inputs else piece for piece, _ in vector.inputs]
+    pieces = joined or [vector]
     names = [saved[piece.name] for piece in pieces if piece.name in saved]
     prefix = trim(_shared_start([it.name for it in pieces]).removesuffix("parameters"))
     for layer in named:

@@ -1,6 +1,7 @@
 """Pick the node, or the stack of nodes, of an ONNX model that the caller means."""
 
 import re
+from itertools import groupby
 
 import numpy as np
 
@@ -65,17 +66,12 @@ def _matching(stacks: list[list[Node]], prefix: str, values: Values) -> list[lis
         return exact
     if exact := [[node] for stack in stacks for node in stack if node.name == prefix]:
         return exact
-    start, runs = _dotted(prefix), []
-    for stack in stacks:
-        run: list[Node] = []
-        for node in stack:
-            if any(f"{it}.".startswith((f"{start}.", f"{start}_")) for it in _names(node, values)):
-                run.append(node)
-            elif run:
-                runs.append(run)
-                run = []
-        runs.append(run)
-    return [run for run in runs if run]
+    starts = f"{_dotted(prefix)}.", f"{_dotted(prefix)}_"
+
+    def fits(node: Node) -> bool:
+        return any(f"{name}.".startswith(starts) for name in _names(node, values))
+
+    return [[*run] for stack in stacks for is_fit, run in groupby(stack, fits) if is_fit]
 
 
 def _names(node: Node, values: Values) -> set[str]:

@@ -61,7 +61,7 @@ def load_inference_model(
         saved = program.parse(data)
         names = plan.parameters_read(saved, plan.checked_operations(saved))
     combined = folder / params_filename if params_filename else None
-    if combined is None and not paddle_model.has_file_for_each(folder, names):
+    if combined is None and paddle_model.lacking_files(folder, names):
         combined = paddle_model.find_combined(program_path)
     parameters = paddle_model.read_parameters(saved, folder, combined, names)
     with blaming(program_path):
