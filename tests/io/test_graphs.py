@@ -313,3 +313,13 @@ def test_a_program_without_parameters_is_listed(tmp_path, capsys):
     (tmp_path / "__model__").write_bytes(program_bytes(("relu", {"X": "x"}, {"Out": "y"}, {})))
     assert main(["convert", str(tmp_path), "--list"]) == 0
     assert "Operators: relu x1\nIt runs" in capsys.readouterr().out
+
+
+def test_two_programs_are_not_taken_for_none(tmp_path):
+    folder = shutil.copytree(MODELS / "tagger/model", tmp_path / "model")
+    shutil.copy((folder / "__model__").rename(folder / "main"), folder / "backup")
+    for arrays in folder, load(folder):
+        with pytest.raises(ValueError, match=r"\['backup', 'main'\].*Rename the right one"):
+            rnn_state_dict(arrays, prefix="low_bw")
+    (folder / "main").rename(folder / "__model__")
+    assert "needs reverse=True" in rnn_state_dict(folder, prefix="low_bw")

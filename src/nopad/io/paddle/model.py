@@ -28,26 +28,30 @@ def is_program(path: Path) -> bool:
 
 def find_program(path: Path) -> Path | None:
     """The program that `path` is, or that belongs to the weights in that file or folder."""
+    found = possible_programs(path)
+    return found[0] if len(found) == 1 else None
+
+
+def possible_programs(path: Path) -> list[Path]:
     if is_program(path):
-        return path
+        return [path]
     folder = path if path.is_dir() else path.parent
     if not path.is_dir():
         for own in path.with_name(f"{path.name}.pdmodel"), path.with_suffix(".pdmodel"):
             if own.is_file():
-                return own
+                return [own]
         if path.suffix in (".pdiparams", ".pdparams") or not _holds_tensors(path):
-            return None
+            return []
     if (folder / "__model__").is_file():
-        return folder / "__model__"
+        return [folder / "__model__"]
     found = [file for file in _visible(folder) if is_program(file)]
-    if not path.is_dir():  # Paddle 2's programs belong to the weights of the same name alone
-        found = [file for file in found if file.suffix != ".pdmodel"]
-    return found[0] if len(found) == 1 else None
+    # Paddle 2's programs belong to the weights of the same name alone.
+    return [file for file in found if path.is_dir() or file.suffix != ".pdmodel"]
 
 
 def has_graph(path: Path) -> bool:
     """Whether a program or an `.info` file tells of these weights."""
-    return find_program(path) is not None or (path.is_file() and _info_path(path).is_file())
+    return bool(possible_programs(path)) or (path.is_file() and _info_path(path).is_file())
 
 
 def find_combined(program_path: Path) -> Path | None:

@@ -23,7 +23,12 @@ def find(path: Path, arrays: Arrays) -> list[Layer]:
     """The layers that the program or the `.info` file beside the weights tells of."""
     layers: list[Layer] = []
     has_flips = False
-    if (program_path := paddle_model.find_program(path)) is not None:
+    if len(programs := paddle_model.possible_programs(path)) > 1:
+        raise FormatError(
+            f"any of the programs {[it.name for it in programs]} may give the options of {path}. "
+            "Rename the right one to __model__, or pass dict(io.load(path)) to go by names alone."
+        )
+    for program_path in programs:
         saved = program.read(program_path)
         operations = dataflow.single_assignment(saved.operations + saved.nested, saved.parameters)
         made_by = dataflow.makers(operations)
