@@ -82,11 +82,12 @@ def as_damage(
     *kinds: type[Exception], lead: str = "it is truncated or damaged: "
 ) -> Iterator[None]:
     """What a library raises of these kinds, or as a `ValueError`, is here the file's fault."""
+    caught: tuple[type[Exception], ...] = (ValueError, *kinds)
     try:
         yield
     except FormatError:
         raise
-    except (ValueError, *kinds) as error:
+    except caught as error:
         raise FormatError(f"{lead}{error}") from None
 
 
