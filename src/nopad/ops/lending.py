@@ -21,6 +21,7 @@ from nopad.cpu.jit import inline
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.ragged import Ragged, shape_of
 from nopad.tensors.shape import Shape
+from nopad.torch_bridge.forms import uncompiled
 
 Lend = Callable[[Sequence[Any]], list[Any]]
 """Returns the parts of some arguments, followed by their kind.
@@ -35,8 +36,11 @@ are equal. It ends with whether a gradient is wanted.
 """
 
 _NEW_ARRAY, _DESCRIBE_TENSOR = 93, 5  # in the tables of NumPy and of DLPack
-_MOST_WORDS = 256
-_HOST, _WRITABLE, _ANYWHERE = 1, 0x400, 64
+_DLPACK_VERSION, _HOST = 1, 1
+_DLPACK_DTYPES = {0: "i1 i2 i4 i8", 1: "u1", 2: "f4 f8", 6: "?"}  # by type code
+_WRITABLE = 0x400  # NumPy's flag
+_ANYWHERE, _ABOVE_ANY_OFFSET = 64, 1 << 40  # addresses
+_MOST_WORDS = 1024  # of a kind; a layer of an LSTM takes 24 in each direction
 
 
 def _shape_now(ragged: Ragged) -> Shape | None:
@@ -46,12 +50,18 @@ def _shape_now(ragged: Ragged) -> Shape | None:
 
 
 class _Known(NamedTuple):
-    """What the compiled code compares with, calls, or asks an object for. It gets the addresses."""
+    """What the compiled code compares with, calls, or asks an object for. It gets the addresses.
 
-    tensor: Any
-    parameter: Any
-    is_neg: Any
-    is_grad_enabled: Any
+    No default may be nopad's own: the kernel cache's key would take in all that it reaches.
+    """
+
+    ragged: Any
+    shape_now: Any
+    tensor: Any = None
+    parameter: Any = None
+    is_neg: Any = None
+    storage_offset: Any = None
+    is_grad_enabled: Any = None
     none: Any = None
     true: Any = True
     false: Any = False
@@ -61,8 +71,6 @@ class _Known(NamedTuple):
     text: Any = str
     tuple_type: Any = tuple
     array: Any = np.ndarray
-    ragged: Any = Ragged
-    shape_now: Any = _shape_now
     requires_grad: Any = "requires_grad"
     values: Any = "_values"
     lod: Any = "_lod"
@@ -78,16 +86,25 @@ class _Exchange(NamedTuple):
 
 
 @functools.cache
+@uncompiled
 def lender(has_torch: bool) -> Lend:
-    capsule, *of_torch = bridge.eager.find_exchange() if has_torch else [None] * 5
-    describe = py.function_in(capsule, _DESCRIBE_TENSOR, b"dlpack_exchange_api") if capsule else 0
-    new_array = py.function_in(multiarray._ARRAY_API, _NEW_ARRAY)  # type: ignore[attr-defined]
-    dtypes = np.full((7, 9), -1, np.int64)
-    for code, names in {0: "i1 i2 i4 i8", 1: "u1", 2: "f4 f8", 6: "?"}.items():
+    capsule, *of_torch = bridge.eager.find_exchange() if has_torch else [None]
+    new_array = py.table_in(multiarray._ARRAY_API)[_NEW_ARRAY]  # type: ignore[attr-defined]
+    dtypes = np.full((max(_DLPACK_DTYPES) + 1, 9), -1, np.int64)
+    for code, names in _DLPACK_DTYPES.items():
         for dtype in map(np.dtype, names.split()):
             dtypes[code, dtype.itemsize] = dtype.num
-    addresses = np.array([*map(id, _Known(*of_torch))], np.int64)
-    return _lend.bound_to((addresses, _Exchange(np.array([describe, new_array]), dtypes)))
+    exchange = _Exchange(np.array([_describer_in(capsule), new_array]), dtypes)
+    return _lend.bound_to((py.addresses_of(_Known(Ragged, _shape_now, *of_torch)), exchange))
+
+
+def _describer_in(capsule: object) -> int:
+    """Without a table of DLPack's that we know, no tensor is lent, and each call is checked."""
+    try:
+        table = py.table_in(capsule, b"dlpack_exchange_api")
+    except ValueError:
+        return 0
+    return table[_DESCRIBE_TENSOR] if table[0] & 0xFFFFFFFF == _DLPACK_VERSION else 0
 
 
 @traced
@@ -104,7 +121,9 @@ def _push(stack: HostArray, word: int) -> None:
 
 @Method
 def _lend(bound: tuple[HostArray, _Exchange], given: int) -> int:
-    known, parts, kind = _named(bound[0]), py.list_of(given), py.new_list(0)
+    """A kind is a tuple: the options, then as bytes the `words` that tell of types and sizes."""
+    known, exchange = _named(bound[0]), bound[1]
+    parts, kind = py.list_of(given), py.new_list(0)
     words, sizes = on_stack(_MOST_WORDS), on_stack(_MOST_WORDS)
     words[0] = sizes[0] = 0
     has_kind, trains = True, False
@@ -115,7 +134,7 @@ def _lend(bound: tuple[HostArray, _Exchange], given: int) -> int:
             continue
         if py.type_of(part) == known.ragged:
             shape = _shape_of(known, part)
-            if not shape:  # Ctrl-C
+            if not shape:  # an exception is pending, such as Ctrl-C's
                 has_kind = trains = False
                 break
             py.append_new(parts, shape)
@@ -123,7 +142,9 @@ def _lend(bound: tuple[HostArray, _Exchange], given: int) -> int:
             _push(words, py.type_of(part))
         if (py.type_of(part) == known.tensor) | (py.type_of(part) == known.parameter):
             trains = trains or py.attribute(part, known.requires_grad) == known.true
-            array = _view(known, bound[1], part)
+            array = _view(known, exchange, part)
+            if not array:
+                py.clear_error()  # the checks will say what is wrong with it
         elif py.type_of(part) == known.array and py.is_readable(part):
             array = py.hold(part)
         has_kind &= array != 0 and shape != known.none and _note(known, array, shape, words, sizes)
@@ -170,7 +191,8 @@ def _note(known: _Known, array: int, shape: int, words: HostArray, sizes: HostAr
     _push(words, py.dtype_code(array))
     _push(words, rank)
     for axis in range(rank):
-        if axis if shape else not py.holds_integers(array):
+        is_fixed = axis > 0 if shape else not py.holds_integers(array)
+        if is_fixed:
             _push(words, py.size_of(array, axis))
         if not (shape and axis):
             _note_equal(py.size_of(array, axis), words, sizes)
@@ -181,6 +203,7 @@ def _note(known: _Known, array: int, shape: int, words: HostArray, sizes: HostAr
 
 @inline
 def _note_equal(size: int, words: HostArray, sizes: HostArray) -> None:
+    """Add the place at which this size first came."""
     _push(sizes, size)
     first = 1
     while sizes[first] != size:
@@ -190,29 +213,38 @@ def _note_equal(size: int, words: HostArray, sizes: HostArray) -> None:
 
 @inline
 def _view(known: _Known, exchange: _Exchange, tensor: int) -> int:
-    """A new array on the memory of a dense tensor on the host, or 0."""
+    """A new array on the memory of a dense tensor on the host, or 0 and maybe an exception."""
     room = on_stack(6)
     describe, new_array, dtypes = exchange.functions[0], exchange.functions[1], exchange.dtypes
     if not describe or py.call_c(describe, tensor, room.address) & 1:
-        py.clear_error()  # it is sparse, or has no memory of its own
-        return 0
+        return 0  # it is sparse, or has no memory of its own
     address, device, code, itemsize, sizes, strides = _unpack(room)
     count, is_dense = 1, True
     for axis in range(len(sizes) - 1, -1, -1):
         is_dense &= (sizes[axis] == 1) | (strides[axis] == count)
         count *= sizes[axis]
-    if count == 0:  # given no address, NumPy would allocate
-        address, is_dense = _ANYWHERE, True
     if device != _HOST or code >= len(dtypes) or itemsize > 8 or dtypes[code, itemsize] < 0:
         return 0
-    if not is_dense or not address or address % itemsize:
+    if count and (not is_dense or address % itemsize):
+        return 0
+    if count and _is_freed(known, tensor, address, itemsize):
         return 0
     if py.borrowed(py.call_with(known.is_neg, tensor)) != known.false:
         return 0
+    data = address if count else _ANYWHERE  # given no address, NumPy would allocate
     rank, number = len(sizes), dtypes[code, itemsize]
-    return py.call_c(
-        new_array, known.array, rank, sizes.address, number, 0, address, 0, _WRITABLE, 0
-    )
+    return py.call_c(new_array, known.array, rank, sizes.address, number, 0, data, 0, _WRITABLE, 0)
+
+
+@inline
+def _is_freed(known: _Known, tensor: int, address: int, itemsize: int) -> bool:
+    """A view of no memory has its offset for an address."""
+    if address >= _ABOVE_ANY_OFFSET:
+        return False
+    offset = py.call_with(known.storage_offset, tensor)
+    is_freed = address == itemsize * py.as_int(offset)
+    py.drop(offset)
+    return is_freed
 
 
 @traced

@@ -34,7 +34,7 @@ def is_watched() -> bool:
 def find_exchange() -> tuple[Any, ...]:
     """DLPack's table of C functions for tensors or None, and what else `ops.lending` asks."""
     table = getattr(Tensor, "__dlpack_c_exchange_api__", None)
-    return table, *internals.PLAIN_TYPES, Tensor.is_neg, is_grad_enabled
+    return table, *internals.PLAIN_TYPES, Tensor.is_neg, Tensor.storage_offset, is_grad_enabled
 
 
 def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:

@@ -89,7 +89,7 @@ def view(tensor: Tensor) -> NDArray[Any]:
 
     `Tensor.numpy` would forbid resizing the storage for good, which breaks FSDP.
     """
-    if not tensor.data_ptr() and tensor.numel():  # NumPy would put new, unset memory there
+    if tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel():
         raise RuntimeError(
             "nopad: a tensor's storage has been freed. Under fully_shard, have each sharded "
             "module return tensors or Ragged, in tuples, dicts or dataclasses."

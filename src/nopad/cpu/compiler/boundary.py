@@ -169,11 +169,6 @@ def _text(text: str) -> Any:
     return variable
 
 
-def address_of(function: Callable[[float], int]) -> int:
-    """For `call_python`. The caller keeps `function` alive."""
-    return id(function)
-
-
 @traced
 def call_python(function: Any, argument: Any) -> Any:
     """Call `function(argument)`, and return its natural number, or -1 if it raised.

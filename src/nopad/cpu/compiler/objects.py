@@ -4,9 +4,10 @@ The functions are CPython's own, with their rules for references.
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 
@@ -110,9 +111,13 @@ def is_readable(array: Any) -> Any:
     return _field(array, _HEAD + 48, types.int32) & _READABLE == _READABLE
 
 
-def function_in(capsule: object, place: int, name: bytes | None = None) -> int:
-    """The address at a place of the table of C functions that a library exports."""
-    prototype = ctypes.PYFUNCTYPE(
-        ctypes.POINTER(ctypes.c_ssize_t), ctypes.py_object, ctypes.c_char_p
-    )
-    return prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)[place]
+def addresses_of(objects: Iterable[object]) -> Any:
+    """An int64 vector, which keeps them alive."""
+    return np.frombuffer(np.fromiter(objects, object), np.int64)
+
+
+def table_in(capsule: object, name: bytes | None = None) -> Any:
+    """The words of the table of C functions that a library exports, or else a `ValueError`."""
+    words = ctypes.POINTER(ctypes.c_ssize_t)
+    prototype = ctypes.PYFUNCTYPE(words, ctypes.py_object, ctypes.c_char_p)
+    return prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)

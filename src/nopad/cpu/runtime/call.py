@@ -17,7 +17,7 @@ import numpy as np
 from numba import types
 
 from nopad.cpu.compiler import target
-from nopad.cpu.compiler.boundary import address_of, call_python
+from nopad.cpu.compiler.boundary import call_python
 from nopad.cpu.compiler.numba_internals import PYTHON_ERROR, fingerprint
 from nopad.cpu.compiler.tracing import Buffer, Variable, coerce, stop_if, traced, when
 from nopad.cpu.compiler.units import Serial
@@ -56,7 +56,7 @@ class _Host:
         self.state = state = np.zeros(STATE_SIZE, np.int64)
         self._fields = state.data  # quicker to write to
         self._services = self._recruit, self._wake, self._borrow, self._attend
-        state[RECRUIT : _ATTEND + 1] = [address_of(service) for service in self._services]
+        state[RECRUIT : _ATTEND + 1] = [id(service) for service in self._services]
         state[PER_THREAD], state[PER_POLL] = _NANOSECONDS_PER_THREAD, _NANOSECONDS_PER_POLL
         state[_ARENA_END] = self._arena.ctypes.data + _ARENA_BYTES
 
