@@ -10,6 +10,7 @@ import nopad
 from nopad import Ragged
 from nopad.ops.attention.definitions import ATTENTION
 from nopad.ops.attention.gpu import half
+from nopad.ops.attention.sight import Options
 from tests.ops.attention import reference
 from tests.ops.attention.entries import attention, sample
 from tests.ops.attention.hidden import MASKS, assert_hidden_key_is_ignored
@@ -40,8 +41,8 @@ def test_dropout_drops_what_the_cpu_drops(device, rng):
     drawn, outcomes = (*sample(rng, [3, 34], [2, 36]), rng.random((2, 3))), []
     for place in ("cpu", device):
         q, k, v, bias = args = as_torch(drawn, "float32", place)
-        seed, options = torch.tensor([2**31 - 5], device=place), (9, 5, 0, "end", 0.5, 0.3)
-        out = ATTENTION(q.values, k.values, v.values, bias, q, k, v, seed, *options)[0]
+        seed, options = torch.tensor([2**31 - 5], device=place), Options(9, 5, 0, "end", 0.5, 0.3)
+        out = ATTENTION(q.values, k.values, v.values, bias, q, k, v, seed, options)[0]
         outcomes.append((out, gradients(out, args)))
     assert_close(*outcomes, 1e-5)
 

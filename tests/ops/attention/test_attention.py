@@ -11,6 +11,7 @@ from nopad import Ragged
 from nopad.gpu import routing
 from nopad.ops.attention import portable
 from nopad.ops.attention.definitions import ATTENTION
+from nopad.ops.attention.sight import Options
 from nopad.tensors.ragged import shape_of
 from tests.ops.attention import reference
 from tests.ops.attention.entries import attention, sample
@@ -125,7 +126,7 @@ def test_the_portable_form_drops_the_same_weights(dtype, rng):
     args = as_torch(sample(rng, QUERIES, KEYS, (4, 2)), dtype)
     shapes = [shape_of("test", "x", x) for x in args]
     given = *(x.values for x in args), None, *shapes, torch.tensor([2**31 - 5])
-    given += 90, 40, 0, "end", 0.5, 0.3
+    given += (Options(90, 40, 0, "end", 0.5, 0.3),)
     result, expected = ATTENTION(*given)[0], portable.attention(*given)
     assert_close(result, expected, 1e-5)
     assert_close(gradients(result, args), gradients(expected, args), 1e-5)

@@ -8,8 +8,7 @@ import nopad
 from nopad.compat.arguments import unpadded, without_column
 from nopad.compat.paddle.activations import activation_named
 from nopad.compat.paddle.parameters import as_parameter
-from nopad.ops.conv.api import convolve
-from nopad.ops.conv.geometry import Geometry
+from nopad.ops.conv.definitions import CONV
 from nopad.tensors.arrays import Array, full, namespace, to_host
 from nopad.tensors.checks import as_array, as_floats, as_int, as_integers, check_shape, in_dtype_of
 from nopad.tensors.ragged import Ragged, check_ragged
@@ -55,7 +54,7 @@ def sequence_conv(
         taps = weight.T.reshape(filters, size, x.shape[1]).swapaxes(1, 2)
         start = max(-_FAR, min(start, _FAR))
         # Unlike `nopad.sequence_conv`, this takes a window that leaves out its own row.
-        out = convolve(x, taps, bias, input, 1, Geometry(size, 1, 1, -start, start + size - 1))
+        out = CONV(x, taps, bias, input, 1, 1, 1, -start, start + size - 1)
     else:
         out = x @ weight if bias is None else x @ weight + bias
     return input.with_values(in_dtype_of(activation(out), input.values))

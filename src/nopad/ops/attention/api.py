@@ -8,7 +8,7 @@ import numpy as np
 
 from nopad.gpu.routing import on_gpu
 from nopad.ops.attention.definitions import ATTENTION
-from nopad.ops.attention.sight import UNLIMITED
+from nopad.ops.attention.sight import UNLIMITED, Options
 from nopad.ops.prepared import prepared
 from nopad.tensors.arrays import Array, ArrayT, is_torch, namespace
 from nopad.tensors.checks import as_array, as_floats, as_int, check_choice, check_shape, in_dtype_of
@@ -61,27 +61,16 @@ def attention(
         from nopad.ops.attention.gpu import half  # its kernels need no wider copy
 
         bias, options = _check(q, k, v, bias, causal, window, chunk, align, scale, dropout)
-        out: Any = half.attention(q, k, v, bias, _new_seed(q.values) if dropout else None, *options)
+        out: Any = half.attention(q, k, v, bias, _new_seed(q.values) if dropout else None, options)
         return q.with_values(out if out.dtype == q.values.dtype else in_dtype_of(out, q.values))
     return with_result(q, _attend(q, k, v, bias, causal, window, chunk, align, scale, dropout))
 
 
 @prepared(ATTENTION)
-def _attend(
-    q: Ragged,
-    k: Ragged,
-    v: Ragged,
-    bias: Any,
-    causal: bool,
-    window: Any,
-    chunk: Any,
-    align: Any,
-    scale: Any,
-    dropout: Any,
-) -> tuple[Any, ...]:
-    bias, options = _check(q, k, v, bias, causal, window, chunk, align, scale, dropout)
+def _attend(q: Ragged, k: Ragged, v: Ragged, bias: Any, *given: Any) -> tuple[Any, ...]:
+    bias, options = _check(q, k, v, bias, *given)
     floats = as_floats(_OP, q=q.values, k=k.values, v=v.values, bias=bias)
-    return *floats, q, k, v, _new_seed(floats[0]) if dropout else None, *options
+    return *floats, q, k, v, _new_seed(floats[0]) if options.dropout else None, options
 
 
 def _check(
@@ -95,7 +84,7 @@ def _check(
     align: Any,
     scale: Any,
     dropout: Any,
-) -> tuple[Any, tuple[int, int, int, str | None, float, float]]:
+) -> tuple[Any, Options]:
     """Returns the bias as an array, and the operator's options."""
     for name, x in (("q", q), ("k", k), ("v", v)):
         check_ragged(_OP, name, x)
@@ -115,7 +104,7 @@ def _check(
     if not 0 <= dropout <= 1:
         raise ValueError(f"{_OP}: dropout must be from 0 to 1, but is {dropout}.")
     bias = None if bias is None else _as_bias(bias, q.values.shape[1])
-    return bias, (before, after, chunk, align, scale, dropout)
+    return bias, Options(before, after, chunk, align, scale, dropout)
 
 
 def _check_heads(q: Array, k: Array, v: Array) -> None:

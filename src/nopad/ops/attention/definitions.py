@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from nopad.ops.attention.cpu.operators import backward, forward
-from nopad.ops.operator import Cuts, Gradient, Operator, back_ends
+from nopad.ops.attention.sight import Options
+from nopad.ops.operator import Cuts, Gradient, Operator, Record, back_ends
 from nopad.tensors.arrays import empty
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ _ARGUMENTS = (
     "int before, int after, int chunk, str? align, float scale, float dropout"
 )
 _OFFSETS = {f"{name}_offsets": Cuts(name, "attention", f"{name}.offsets") for name in "qkv"}
+_RECORD = Record(len(Options._fields), list, Options)
 
 
 def _fake(q: Any, k: Any, v: Any, *_: Any) -> tuple[Any, Any]:
@@ -44,6 +46,7 @@ ATTENTION = Operator(
     fake=_fake,
     gradient=Gradient(lambda inputs, output: (*output, *inputs), _differentiate),
     offsets=_OFFSETS,
+    record=_RECORD,
 )
 _BACKWARD: Operator = Operator(
     f"attention_backward(Tensor d_out, Tensor out, Tensor norms, bool needs_bias, {_ARGUMENTS})"
@@ -52,11 +55,12 @@ _BACKWARD: Operator = Operator(
     gpu=gpu.backward,
     fake=_fake_backward,
     offsets=_OFFSETS,
+    record=_RECORD,
 )
 
 
 def _upgraded(args: Any) -> tuple[Any, ...]:
-    return *args[:3], None, *args[3:9], 0, "start", *args[9:]
+    return *args[:3], None, *args[3:7], Options(args[7], args[8], 0, "start", *args[9:])
 
 
 # Users' exported and traced files name this one, so its arguments can never change.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nopad.ops.attention.sight import UNLIMITED
+from nopad.ops.attention.sight import UNLIMITED, Options
 from nopad.torch_bridge.export.graph import Graph, Value
 from nopad.torch_bridge.export.padding import Padding
 
@@ -19,13 +19,9 @@ def attention(
     k_offsets: Value,
     v_offsets: Value,
     seed: Value | None,
-    before: int,
-    after: int,
-    chunk: int,
-    align: str | None,
-    scale: float,
-    dropout: float,
+    options: Options,
 ) -> tuple[Value, Value]:
+    before, after, chunk, align, scale, dropout = options
     if dropout:
         raise NotImplementedError(
             "attention: dropout cannot be exported to ONNX. Call model.eval(), or pass dropout=0."

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nopad.ops.attention.checks import check_lengths
 from nopad.ops.attention.dropout import draw, stream_of, threshold_and_gain
-from nopad.ops.attention.sight import sight_of
+from nopad.ops.attention.sight import Options, sight_of
 from nopad.tensors.arrays import Array, HostArray, like
 from nopad.tensors.shape import Shape
 
@@ -26,13 +26,9 @@ def attention(
     k_shape: Shape,
     v_shape: Shape,
     seed: Tensor | None,
-    before: int,
-    after: int,
-    chunk: int,
-    align: str | None,
-    scale: float,
-    dropout: float,
+    options: Options,
 ) -> Tensor:
+    before, after, chunk, align, scale, dropout = options
     check_lengths(q_shape, k_shape, v_shape, align)
     heads, sight = q.shape[1], sight_of(q_shape, k_shape, before, after, chunk, align)
     given, working = q.dtype, torch.promote_types(q.dtype, torch.float32)

@@ -1,4 +1,4 @@
-"""Which keys each query sees, worked out on the host."""
+"""The options of a call, and which keys they let each query see, worked out on the host."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,15 @@ from nopad.tensors.arrays import HostArray
 from nopad.tensors.shape import Shape
 
 UNLIMITED = 1 << 40  # longer than any sequence, and far from overflow
+
+
+class Options(NamedTuple):
+    before: int  # how many keys a query sees before its own position
+    after: int
+    chunk: int  # 0 for none
+    align: str | None
+    scale: float
+    dropout: float
 
 
 class Sight(NamedTuple):

@@ -75,13 +75,6 @@ def _convolve(
     return values, filters, shifts, x, groups, *geometry[1:]
 
 
-def convolve(
-    x: Any, weight: Any, bias: Any, sequences: Ragged, groups: int, geometry: Geometry
-) -> Any:
-    """The rows of the result, from checked floats. Here padding may be negative."""
-    return CONV(x, weight, bias, sequences, groups, *geometry[1:])
-
-
 def _check_channels(x: Array, weight: Array | None, bias: Array | None, groups: int) -> None:
     if weight is None:
         raise TypeError(f"{_OP}: weight is None, but must be (filters, channels, taps).")

@@ -237,9 +237,8 @@ def crf_constraints(tag_names: Iterable[str], *, scheme: str = "BIO") -> Constra
     """
     check_choice("crf_constraints", "scheme", scheme, SCHEMES)
     # A mapping from name to tag would be read in the order of its keys, whatever its tags.
-    if isinstance(tag_names, str | set | frozenset | Mapping) or not isinstance(
-        tag_names, Iterable
-    ):
+    is_misread = isinstance(tag_names, str | set | frozenset | Mapping)
+    if is_misread or not isinstance(tag_names, Iterable):
         raise TypeError(
             f"crf_constraints: tag_names must list the names in order of tag, but is a "
             f"{type(tag_names).__name__}. Pass a list."

@@ -2,7 +2,7 @@
 
 from nopad.ops.ctc.alignment import Alignment
 from nopad.ops.ctc.checks import AS_NEEDED, as_scores, as_tokens, check_paired, refuse_probabilities
-from nopad.ops.ctc.cpu import viterbi
+from nopad.ops.ctc.cpu.viterbi import align_where_possible
 from nopad.ops.ctc.definitions import GREEDY_DECODE, LOSS
 from nopad.ops.prepared import prepared
 from nopad.tensors.arrays import (
@@ -126,7 +126,9 @@ def ctc_align(logits: Ragged, labels: Ragged, *, blank: int = 0) -> Alignment:
         shape_of(op, "labels.offsets", labels),
     )
     refuse_probabilities(op, on_host := to_host(scores), shape.offsets)
-    found = viterbi.align(on_host, shape, to_host(tokens), label_shape, blank)
+    found, problems = align_where_possible(on_host, shape, to_host(tokens), label_shape, blank)
+    for bad, reason in problems.items():
+        raise ValueError(f"{op}: sequence {bad} has no alignment: {reason}. Leave it out.")
     model = common_kind(scores, tokens)
     path, totals, spans, confidences = (like(array, model) for array in found)
     return Alignment(
@@ -139,11 +141,9 @@ def ctc_align(logits: Ragged, labels: Ragged, *, blank: int = 0) -> Alignment:
 
 def _slots_in_graph(scores: Array, tokens: Array) -> int:
     """Lengths cannot be read, so allow for the longest possible."""
-    return (
-        namespace(scores).sym_min(scores.shape[1], tokens.shape[0] + 1)
-        if may_train(scores, later=True)
-        else 0
-    )
+    if not may_train(scores, later=True):
+        return 0
+    return namespace(scores).sym_min(scores.shape[1], tokens.shape[0] + 1)
 
 
 @unless_jit_traced(lambda scores, _: int(scores.shape[1]))

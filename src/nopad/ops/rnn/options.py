@@ -96,11 +96,8 @@ def _parse(op: str, name: str, value: Any) -> Any:
 def _parse_clip(op: str, name: str, value: Any) -> tuple[float, float]:
     bounds = (-value, value) if isinstance(value, numbers.Real) else value
     is_pair = isinstance(bounds, tuple | list) and len(bounds) == 2
-    if (
-        isinstance(value, bool)
-        or not is_pair
-        or not all(isinstance(b, numbers.Real) for b in bounds)
-    ):
+    are_numbers = is_pair and all(isinstance(b, numbers.Real) for b in bounds)
+    if isinstance(value, bool) or not are_numbers:
         raise TypeError(f"{op}: {name} must be a number or a pair (min, max), but is {value!r}.")
     low, high = map(float, bounds)
     if not low < high:

@@ -33,8 +33,7 @@ def forward(
 ) -> tuple[Tensor, ...]:
     """Return y, the cell states if asked for, and the final h and c."""
     options, roles, results = layer.options, list(layer.roles()), []
-    pairs = zip((h, c), state_shapes(layer, shape.sequences), strict=True)
-    state = [x.new_zeros(sizes) if part is None else part for part, sizes in pairs]
+    state = with_zeros(layer, shape.sequences, x, h, c)
     for direction in range(layer.directions):
         own = dict(zip(roles, weights[direction * len(roles) :], strict=False))
         if options.preprojected:
@@ -48,6 +47,12 @@ def forward(
     y, cells, final_h, final_c = zip(*results, strict=True)
     cell_states = torch.cat(cells, 1) if with_cells else x.new_empty(shape.rows, 0)
     return torch.cat(y, 1), cell_states, torch.stack(final_h), torch.stack(final_c)
+
+
+def with_zeros(network: Network, sequences: int, x: Tensor, *state: Tensor | None) -> list[Tensor]:
+    """h and c, with zeros for one that is None."""
+    pairs = zip(state, state_shapes(network, sequences), strict=True)
+    return [x.new_zeros(sizes) if part is None else part for part, sizes in pairs]
 
 
 def _lstm_step(options: Options, own: _Weights, h: Tensor, c: Tensor, x: Tensor) -> list[Tensor]:

@@ -85,12 +85,12 @@ def _softmax(x: Ragged) -> tuple[object, ...]:
 
 def running_sums(x: Ragged[ArrayT]) -> Ragged[ArrayT]:
     """`x.cumsum` along each innermost sequence, for floats."""
-    return with_result(x, _scan(x, False))
+    return with_result(x, _scan(x))
 
 
 @prepared(definitions.SCAN)
-def _scan(x: Ragged, reverse: bool) -> tuple[object, ...]:
-    return *as_floats("cumsum", x=x.values), x, reverse
+def _scan(x: Ragged) -> tuple[object, ...]:
+    return *as_floats("cumsum", x=x.values), x, False
 
 
 def broadcast_tensors(*arrays: ArrayLike) -> tuple[Array, ...]:
@@ -242,9 +242,8 @@ def sequence_merge(
     parts["if_false"] = as_batch(op, "if_false", if_false)
     joined = join(op, parts)
     mask = _as_mask(op, mask, joined.values, "items")
-    items = plan(
-        definitions.MERGED_ITEMS, joined.values, mask, *[part.items for part in parts.values()]
-    )
+    counts = [part.items for part in parts.values()]
+    items = plan(definitions.MERGED_ITEMS, joined.values, mask, *counts)
     merged = gather(op, joined, items, permutes=True)
     if not isinstance(outer, list | tuple):
         raise TypeError(f"{op}: outer must be a list of offsets, not {type(outer).__name__}.")

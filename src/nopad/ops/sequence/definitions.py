@@ -19,9 +19,9 @@ def _offsets(op: str, rows: str) -> dict[str, Cuts]:
 
 def _save_pool(inputs: Any, output: Any) -> tuple[Any, ...]:
     x, offsets, mode, _ = inputs
-    return (
-        (mode, offsets, x, output) if mode in pool.EXTREMES else (mode, offsets, mode, x.shape[0])
-    )
+    if mode in pool.EXTREMES:
+        return mode, offsets, x, output
+    return mode, offsets, mode, x.shape[0]
 
 
 def _differentiate_pool(saved: Any, _: Any, grad: Any) -> list[Any]:

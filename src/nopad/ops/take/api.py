@@ -1,7 +1,7 @@
 """`take`: its meaning, and the checks of shapes and dtypes."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 from nopad.ops.prepared import prepared
 from nopad.ops.rows.api import take_rows
@@ -28,44 +28,30 @@ if TYPE_CHECKING:
 _MODES = ("raise", "clip", "wrap")
 
 
+class _Options(TypedDict, total=False):
+    mode: str
+    sparse_grad: bool
+
+
 @overload
 def take(
-    a: "Tensor",
-    indices: ArrayLike,
-    axis: int = 0,
-    *,
-    mode: str = "raise",
-    sparse_grad: bool = False,
+    a: "Tensor", indices: ArrayLike, axis: int = 0, **options: Unpack[_Options]
 ) -> "Tensor": ...
 @overload
 def take(
-    a: ArrayT, indices: Ragged, axis: int = 0, *, mode: str = "raise", sparse_grad: bool = False
+    a: ArrayT, indices: Ragged, axis: int = 0, **options: Unpack[_Options]
 ) -> Ragged[ArrayT]: ...
 @overload
-def take(
-    a: Host, indices: ArrayLike, axis: int = 0, *, mode: str = "raise", sparse_grad: bool = False
-) -> HostArray: ...
+def take(a: Host, indices: ArrayLike, axis: int = 0, **options: Unpack[_Options]) -> HostArray: ...
 @overload
 def take(
-    a: Sequence[Any],
-    indices: Ragged,
-    axis: int = 0,
-    *,
-    mode: str = "raise",
-    sparse_grad: bool = False,
+    a: Sequence[Any], indices: Ragged, axis: int = 0, **options: Unpack[_Options]
 ) -> Ragged[HostArray]: ...
 @overload
-def take(
-    a: Array, indices: ArrayLike, axis: int = 0, *, mode: str = "raise", sparse_grad: bool = False
-) -> Array: ...
+def take(a: Array, indices: ArrayLike, axis: int = 0, **options: Unpack[_Options]) -> Array: ...
 @overload
 def take(
-    a: SciPyMatrix,
-    indices: ArrayLike,
-    axis: int = 0,
-    *,
-    mode: str = "raise",
-    sparse_grad: bool = False,
+    a: SciPyMatrix, indices: ArrayLike, axis: int = 0, **options: Unpack[_Options]
 ) -> "csr_array": ...
 def take(
     a: Any,
@@ -113,9 +99,8 @@ def _take(a: Any, indices: Any, axis: int, mode: str, sparse_grad: bool) -> tupl
         needs = "sparse_grad=True" if sparse_grad else "a Ragged of indices"
         raise ValueError(f"take: {needs} needs axis 0, but axis is {axis}. Move that axis first.")
     indices = indices.values if isinstance(indices, Ragged) else indices
-    a, indices = on_one_device(
-        "take", a=a, indices=as_integers("take", "indices", indices)
-    ).values()
+    indices = as_integers("take", "indices", indices)
+    a, indices = on_one_device("take", a=a, indices=indices).values()
     return a, indices, axis, mode, bool(sparse_grad), None, False
 
 

@@ -1,5 +1,7 @@
 """The transducer loss in plain torch operations, in log space. It holds all the logits."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,7 +9,7 @@ from torch.nn.functional import linear, pad
 
 from nopad.ops.ctc.checks import refuse_probabilities
 from nopad.ops.rows.scan import log_sum, scan, widened
-from nopad.ops.transducer.checks import check_cells, check_prefixes
+from nopad.ops.transducer.inputs import Joined, Logits
 from nopad.ops.transducer.tape import cell_offsets
 from nopad.tensors.arrays import HostArray, like
 from nopad.tensors.checks import refuse_finite_masks
@@ -16,45 +18,25 @@ from nopad.tensors.shape import Shape
 from nopad.torch_bridge.transfers import each_sample
 
 
-def loss(
-    logits: Tensor,
-    rows: Shape,
-    _frame_count: int,
-    frames: Shape,
-    targets: Tensor,
-    labels: Shape,
-    blank: int,
-    goes_back: bool,
-) -> Tensor:
-    for sample in each_sample(targets):
-        check_cells(rows, frames, sample, labels, logits.shape[1], blank)
-    for sample in each_sample(logits):
-        refuse_probabilities("rnnt_loss", sample, cell_offsets(frames, labels))
-    return _checked("rnnt_loss", _sum_paths(logits, frames, targets, labels, blank), goes_back)
+def loss(*args: Any) -> Tensor:
+    given, goes_back = Logits(*args[:-1]), args[-1]
+    for sample in each_sample(given.targets):
+        given.check(sample)
+    for sample in each_sample(given.logits):
+        refuse_probabilities("rnnt_loss", sample, cell_offsets(given.frames, given.labels))
+    return _checked("rnnt_loss", _sum_paths(given.logits, given), goes_back)
 
 
-def joined_loss(
-    encoded: Tensor,
-    predicted: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    frames: Shape,
-    prefixes: Shape,
-    targets: Tensor,
-    labels: Shape,
-    blank: int,
-    activation: str,
-    goes_back: bool,
-) -> Tensor:
+def joined_loss(*args: Any) -> Tensor:
+    given, goes_back = Joined(*args[:-1]), args[-1]
+    encoded, predicted, weight, bias, frames, prefixes, targets, labels, _, activation = given
     for sample in each_sample(targets):
-        check_prefixes(prefixes, sample, labels, len(weight), blank)
+        given.check(sample)
     utterance, t, u = _cells(frames, labels)
     frame, prefix = frames.offsets[utterance] + t, prefixes.offsets[utterance] + u
     hidden = encoded[like(frame, encoded)] + predicted[like(prefix, encoded)]
     logits = linear(hidden.tanh() if activation == "tanh" else hidden.relu(), weight, bias)
-    return _checked(
-        "transducer_loss", _sum_paths(logits, frames, targets, labels, blank), goes_back
-    )
+    return _checked("transducer_loss", _sum_paths(logits, given), goes_back)
 
 
 def _checked(op: str, losses: Tensor, goes_back: bool) -> Tensor:
@@ -70,7 +52,8 @@ def _cells(frames: Shape, labels: Shape) -> tuple[HostArray, ...]:
     return utterance, *np.divmod(positions(offsets), labels.lengths[utterance] + 1)
 
 
-def _sum_paths(logits: Tensor, frames: Shape, targets: Tensor, labels: Shape, blank: int) -> Tensor:
+def _sum_paths(logits: Tensor, given: Logits | Joined) -> Tensor:
+    frames, targets, labels, blank = given.frames, given.targets, given.labels, given.blank
     utterance, t, u = _cells(frames, labels)
     # After the last label comes a move that leads nowhere, so any class will do for it.
     following = pad(targets, (0, 1), value=blank)[like(labels.offsets[utterance] + u, targets)]

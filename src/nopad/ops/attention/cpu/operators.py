@@ -11,6 +11,7 @@ from nopad.ops.attention.cpu.backward import differentiate
 from nopad.ops.attention.cpu.blocks import Problem
 from nopad.ops.attention.cpu.forward import attend
 from nopad.ops.attention.dropout import threshold_and_gain
+from nopad.ops.attention.sight import Options
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.shape import Shape
 
@@ -27,14 +28,10 @@ def _fields(
     k_shape: Shape,
     v_shape: Shape,
     seed: HostArray | None,
-    before: int,
-    after: int,
-    chunk: int,
-    align: str | None,
-    scale: float,
-    dropout: float,
+    options: Options,
 ) -> tuple[Any, ...]:
     """Those of a `Problem`. Pinned code takes them as a plain tuple, which is quicker to make."""
+    before, after, chunk, align, scale, dropout = options
     if not q_shape is k_shape is v_shape:
         check_lengths(q_shape, k_shape, v_shape, align)
     drops = (0, 0, 1.0) if seed is None else (int(seed[0]), *threshold_and_gain(dropout))

@@ -9,6 +9,7 @@ from nopad.ops.attention.checks import check_lengths
 from nopad.ops.attention.definitions import ATTENTION
 from nopad.ops.attention.gpu.plan import plan_for
 from nopad.ops.attention.portable import sees_any
+from nopad.ops.attention.sight import Options
 from nopad.tensors.arrays import like
 from nopad.tensors.checks import as_floats, on_one_device
 from nopad.tensors.ragged import Ragged, shape_of
@@ -27,35 +28,28 @@ def attention(
     v: Ragged,
     bias: Tensor | None,
     seed: Tensor | None,
-    before: int,
-    after: int,
-    chunk: int,
-    align: str | None,
-    scale: float,
-    dropout: float,
+    options: Options,
 ) -> Tensor:
     *rows, bias = on_one_device(_OP, q=q.values, k=k.values, v=v.values, bias=bias).values()
     if rows[0].is_floating_point() and rows[0].dtype == rows[1].dtype == rows[2].dtype:
         bias = None if bias is None else as_floats(_OP, bias=bias)[0].float()
     else:
         *rows, bias = as_floats(_OP, q=rows[0], k=rows[1], v=rows[2], bias=bias)
-    if bias is None and not (chunk or dropout) and _has_kernel(rows[0], rows[2]):
-        out = _flash_if_paired(rows, (q, k, v), before, after, align, scale)
+    if bias is None and not (options.chunk or options.dropout) and _has_kernel(rows[0], rows[2]):
+        out = _flash_if_paired(rows, (q, k, v), options)
         if out is not None:
             return out
-    return ATTENTION(*rows, bias, q, k, v, seed, before, after, chunk, align, scale, dropout)[0]
+    return ATTENTION(*rows, bias, q, k, v, seed, options)[0]
 
 
 @uncompiled
 def _flash_if_paired(
     rows: list[Tensor],
     batches: tuple[Ragged, ...],
-    before: int,
-    after: int,
-    align: str | None,
-    scale: float,
+    options: Options,
 ) -> Tensor | None:
     """None unless each sequence has as many keys as queries."""
+    before, after, _, align, scale, _ = options
     (q, k, v), (shape, k_shape, v_shape) = rows, (shape_of(_OP, "offsets", x) for x in batches)
     check_lengths(shape, k_shape, v_shape, align)
     if not shape.has_offsets(k_shape.offsets):

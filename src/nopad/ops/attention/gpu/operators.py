@@ -18,6 +18,7 @@ from nopad.ops.attention.gpu.backward import (
 from nopad.ops.attention.gpu.forward import attend
 from nopad.ops.attention.gpu.plan import TILE, Plan, plan_for
 from nopad.ops.attention.gpu.tiles import Call
+from nopad.ops.attention.sight import Options
 from nopad.tensors.shape import Shape
 
 _SLAB_BYTES = 256  # of a row, so that the slabs of a program fit any card's shared memory
@@ -33,13 +34,9 @@ def _prepare(
     k_shape: Shape,
     v_shape: Shape,
     seed: Tensor | None,
-    before: int,
-    after: int,
-    chunk: int,
-    align: str | None,
-    scale: float,
-    dropout: float,
+    options: Options,
 ) -> tuple[Call, Plan, dict[str, int]]:
+    before, after, chunk, align, scale, dropout = options
     check_lengths(q_shape, k_shape, v_shape, align)
     plan = plan_for(q_shape, k_shape, q.device, before, after, chunk, align)
     threshold, gain = threshold_and_gain(dropout)

@@ -100,9 +100,7 @@ def marginals(
     chain = _chain(transitions, start, end, shape)
     _, flow, log_z = _posterior(chain, emissions, wide.kind_for(start))
     result = wide.as_float64(flow).to(emissions.dtype)
-    check_paths_exist(
-        "crf_marginals", to_host(log_z), emissions, shape.offsets, transitions, start, end
-    )
+    check_paths_exist("crf_marginals", to_host(log_z), emissions, shape.offsets, *chain[:3])
     return result
 
 
@@ -138,9 +136,7 @@ def decode(
     origins = torch.empty_like(emissions, dtype=torch.int32)
     args = emissions, *chain, recent, origins, path, scores, chain.size
     launch(best_paths, (chain.sequences,), *args, **chain.tile)
-    check_paths_exist(
-        "crf_decode", to_host(scores), emissions, shape.offsets, transitions, start, end
-    )
+    check_paths_exist("crf_decode", to_host(scores), emissions, shape.offsets, *chain[:3])
     return path
 
 

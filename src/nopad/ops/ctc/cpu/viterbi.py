@@ -38,20 +38,10 @@ class _Workspace(NamedTuple):
     moves: HostArray  # per frame and vector, a byte of lanes for the blanks and one for the labels
 
 
-def align(
-    logits: HostArray, shape: Shape, labels: HostArray, label_shape: Shape, blank: int
-) -> tuple[HostArray, HostArray, HostArray, HostArray]:
-    """Return the path, the scores, the spans and the confidences."""
-    found, problems = align_where_possible(logits, shape, labels, label_shape, blank)
-    for bad, reason in problems.items():
-        raise ValueError(f"ctc_align: sequence {bad} has no alignment: {reason}. Leave it out.")
-    return found
-
-
 def align_where_possible(
     logits: HostArray, shape: Shape, labels: HostArray, label_shape: Shape, blank: int
 ) -> tuple[tuple[HostArray, HostArray, HostArray, HostArray], dict[int, str]]:
-    """Also return why some sequences have no path. Their results are left unset."""
+    """Return the path, scores, spans and confidences, and why any sequence's are left unset."""
     offsets, failed = label_shape.offsets, np.zeros(shape.sequences, np.int8)
     path, spans = memory.empty(len(logits), np.int64), memory.empty((len(labels), 2), np.int64)
     scores = memory.empty(shape.sequences, logits.dtype)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from nopad.ops.rnn.gpu.plan import plan_of
-from nopad.ops.rnn.shapes import Network, state_shapes
+from nopad.ops.rnn.portable import with_zeros
+from nopad.ops.rnn.shapes import Network
 from nopad.tensors.shape import Shape
 from nopad.torch_bridge.eager import refuse_second_derivative
 
@@ -26,12 +27,6 @@ def covers(network: Network) -> bool:
 def takes(shape: Shape) -> bool:
     """Whether cuDNN can run this batch."""
     return 0 < shape.longest <= _MOST_STEPS
-
-
-def with_zeros(network: Network, sequences: int, x: Tensor, *state: Tensor | None) -> list[Tensor]:
-    """h and c, with zeros for one that is None."""
-    pairs = zip(state, state_shapes(network, sequences), strict=True)
-    return [x.new_zeros(sizes) if part is None else part for part, sizes in pairs]
 
 
 def run_in_autocast_dtype(

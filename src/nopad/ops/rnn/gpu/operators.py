@@ -15,10 +15,10 @@ from torch import Tensor
 
 from nopad.gpu.launch import current_stream, launch
 from nopad.ops.rnn.gpu import cell_gradients, cells
-from nopad.ops.rnn.gpu.cudnn import with_zeros
 from nopad.ops.rnn.gpu.layout import second_operand, tape_width
 from nopad.ops.rnn.gpu.plan import plan_of
 from nopad.ops.rnn.gpu.pointwise import BLOCK
+from nopad.ops.rnn.portable import with_zeros
 from nopad.ops.rnn.shapes import Network
 from nopad.tensors.offsets import from_lengths
 from nopad.tensors.shape import Shape

@@ -12,6 +12,7 @@ from torch import Tensor
 from nopad.ops.operator import recognised
 from nopad.ops.rnn import definitions
 from nopad.ops.rnn.gpu import cudnn
+from nopad.ops.rnn.portable import with_zeros
 from nopad.ops.rnn.shapes import Network, from_plain, to_plain
 from nopad.tensors.arrays import to_torch
 from nopad.tensors.ragged import Ragged
@@ -26,7 +27,7 @@ def run_layer(
 ) -> tuple[Any, ...]:
     """Return y, no cell states, and the final h and c."""
     offsets = to_torch(batch.offsets)
-    h, c = cudnn.with_zeros(layer, offsets.shape[0] - 1, x, *state)
+    h, c = with_zeros(layer, offsets.shape[0] - 1, x, *state)
     y, h, c = _forward(x, offsets, h, c, weights, *to_plain(layer))
     return y, y[:, :0], h, c
 

@@ -44,8 +44,8 @@ def resolve(indices: HostArray, size: int, mode: str) -> HostArray:
     return flat % size
 
 
-def _entry(name: str, indices: HostArray, at: int | None) -> str:
-    place = np.unravel_index(at or 0, indices.shape)
+def _entry(name: str, indices: HostArray, at: int) -> str:
+    place = np.unravel_index(at, indices.shape)
     return f"{name}[{', '.join(map(str, place)) or '()'}] is {indices[place]}"
 
 

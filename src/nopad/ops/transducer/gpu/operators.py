@@ -5,7 +5,7 @@ products are torch's, written into buffers, which autocast leaves alone.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +13,11 @@ from torch.nn.functional import pad
 
 from nopad.gpu.checks import refuse_finite_masks, refuse_probabilities
 from nopad.gpu.launch import device_copy, device_offsets, launch
-from nopad.ops.transducer.checks import check_cells, check_prefixes
 from nopad.ops.transducer.gpu.cells import fill_slopes, record
 from nopad.ops.transducer.gpu.lattice import advance, retreat
+from nopad.ops.transducer.inputs import Joined, Logits
 from nopad.ops.transducer.tape import BLANK, LABEL, NO_LABEL, PLANES, cell_offsets, least_share
 from nopad.tensors.arrays import like, to_host
-from nopad.tensors.shape import Shape
 
 _CHUNK_BYTES = 128 << 20
 _INDEX_BYTES = 128  # for each cell of a chunk, with what it takes to compute them
@@ -38,15 +37,13 @@ class _Cells(NamedTuple):
 
 
 class _Batch:
-    def __init__(
-        self, frames: Shape, targets: Tensor, labels: Shape, blank: int, beside: Tensor
-    ) -> None:
-        device, cells = beside.device, cell_offsets(frames, labels)
-        self.frames, self.labels, self.blank, self.cells = frames, labels, blank, int(cells[-1])
-        self.targets = pad(like(targets, beside), (0, 1))
+    def __init__(self, given: Logits | Joined) -> None:
+        self.frames, self.labels, self.blank = given.frames, given.labels, given.blank
+        device, cells = given[0].device, cell_offsets(self.frames, self.labels)
+        self.cells, self.targets = int(cells[-1]), pad(like(given.targets, given[0]), (0, 1))
         self.offsets = (
-            device_offsets(frames, device),
-            device_offsets(labels, device),
+            device_offsets(self.frames, device),
+            device_offsets(self.labels, device),
             device_copy(cells, device),
         )
 
@@ -95,95 +92,54 @@ class _Batch:
         return totals[:, 0].clone(memory_format=torch.contiguous_format)
 
 
-def loss(
-    logits: Tensor,
-    rows: Shape,
-    _frame_count: int,
-    frames: Shape,
-    targets: Tensor,
-    labels: Shape,
-    blank: int,
-    goes_back: bool,
-) -> tuple[Tensor, Tensor]:
-    check_cells(rows, frames, to_host(targets), labels, logits.shape[1], blank)
+def loss(*args: Any) -> tuple[Tensor, Tensor]:
+    given, goes_back = Logits(*args[:-1]), args[-1]
+    given.check(to_host(given.targets))
+    batch, logits = _Batch(given), given.logits
     refuse_probabilities("rnnt_loss", logits)
-    batch = _Batch(frames, targets, labels, blank, logits)
     tape = logits.new_empty((PLANES, batch.cells))
     for cells in batch.chunks(0):
         batch.sweep(record, tape, logits, cells.numbers, cells=cells)
     return batch.sum_paths("rnnt_loss", tape, goes_back), tape
 
 
-def loss_backward(
-    weights: Tensor,
-    tape: Tensor,
-    logits: Tensor,
-    _rows: Shape,
-    _frame_count: int,
-    frames: Shape,
-    targets: Tensor,
-    labels: Shape,
-    blank: int,
-) -> Tensor:
+def loss_backward(weights: Tensor, tape: Tensor, *args: Any) -> Tensor:
     """The caller's targets may have changed since. The kernel only compares them."""
-    batch, gradient = _Batch(frames, targets, labels, blank, logits), torch.empty_like(logits)
+    batch = _Batch(given := Logits(*args))
+    gradient = torch.empty_like(given.logits)
     for cells in batch.chunks(0):
-        arrays = gradient, weights[cells.utterances], tape, logits, cells.numbers
+        arrays = gradient, weights[cells.utterances], tape, given.logits, cells.numbers
         batch.sweep(fill_slopes, *arrays, cells=cells)
     return gradient
 
 
-def joined_loss(
-    encoded: Tensor,
-    predicted: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    frames: Shape,
-    prefixes: Shape,
-    targets: Tensor,
-    labels: Shape,
-    blank: int,
-    activation: str,
-    goes_back: bool,
-) -> tuple[Tensor, Tensor]:
-    check_prefixes(prefixes, to_host(targets), labels, len(weight), blank)
-    batch = _Batch(frames, targets, labels, blank, encoded)
-    tape = encoded.new_empty((PLANES, batch.cells))
-    for cells in batch.chunks(_bytes_per_cell(weight)):
-        logits, rows = _join(cells, encoded, predicted, weight, bias, activation)[1:]
+def joined_loss(*args: Any) -> tuple[Tensor, Tensor]:
+    given, goes_back = Joined(*args[:-1]), args[-1]
+    given.check(to_host(given.targets))
+    batch = _Batch(given)
+    tape = given.encoded.new_empty((PLANES, batch.cells))
+    for cells in batch.chunks(_bytes_per_cell(given.weight)):
+        logits, rows = _join(cells, given)[1:]
         batch.sweep(record, tape, logits, rows, cells=cells)
         del logits  # before the next chunk's are made
     return batch.sum_paths("transducer_loss", tape, goes_back), tape
 
 
-def joined_loss_backward(
-    weights: Tensor,
-    tape: Tensor,
-    encoded: Tensor,
-    predicted: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    frames: Shape,
-    _prefixes: Shape,
-    targets: Tensor,
-    labels: Shape,
-    blank: int,
-    activation: str,
-    needs_weight: bool,
-) -> tuple[Tensor, ...]:
+def joined_loss_backward(weights: Tensor, tape: Tensor, *args: Any) -> tuple[Tensor, ...]:
     """The host waits once, to learn how many cells matter."""
-    batch = _Batch(frames, targets, labels, blank, encoded)
-    d_encoded, d_predicted, d_weight = map(torch.zeros_like, (encoded, predicted, weight))
+    given, needs_weight = Joined(*args[:-1]), args[-1]
+    batch, weight = _Batch(given), given.weight
+    d_encoded, d_predicted, d_weight = map(torch.zeros_like, given[:3])
     d_bias = weight.new_zeros(len(weight))
     is_negligible = tape[BLANK] + tape[LABEL] < least_share(tape.itemsize)  # NaN is not
     for cells in batch.chunks(_bytes_per_cell(weight), (~is_negligible).nonzero()[:, 0]):
-        hidden, slopes, rows = _join(cells, encoded, predicted, weight, bias, activation)
+        hidden, slopes, rows = _join(cells, given)
         batch.sweep(fill_slopes, slopes, weights[cells.utterances], tape, slopes, rows, cells=cells)
         d_bias += slopes.sum(0)
         if needs_weight:
             d_weight.addmm_(slopes.T, hidden)
         d_hidden = torch.mm(slopes, weight, out=torch.empty_like(hidden))
-        if activation == "tanh":
+        if given.activation == "tanh":
             d_hidden.addcmul_(d_hidden, hidden.square_(), value=-1)
         else:
             d_hidden.masked_fill_(hidden <= 0, 0)
@@ -198,19 +154,12 @@ def _bytes_per_cell(weight: Tensor) -> int:
     return (weight.shape[0] + 2 * weight.shape[1]) * weight.itemsize
 
 
-def _join(
-    cells: _Cells,
-    encoded: Tensor,
-    predicted: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    activation: str,
-) -> tuple[Tensor, Tensor, Tensor]:
+def _join(cells: _Cells, given: Joined) -> tuple[Tensor, Tensor, Tensor]:
     """The cells' hidden rows and logits, and the numbers of those rows."""
+    encoded, predicted, weight, bias = given[:4]
     hidden = encoded.index_select(0, cells.frames).add_(predicted.index_select(0, cells.prefixes))
-    hidden = hidden.tanh_() if activation == "tanh" else hidden.relu_()
+    hidden = hidden.tanh_() if given.activation == "tanh" else hidden.relu_()
     logits = hidden.new_empty((len(hidden), len(weight)))
-    torch.addmm(
-        weight.new_zeros(len(weight)) if bias is None else bias, hidden, weight.T, out=logits
-    )
+    bias = weight.new_zeros(len(weight)) if bias is None else bias
+    torch.addmm(bias, hidden, weight.T, out=logits)
     return hidden, logits, torch.arange(len(hidden), device=hidden.device)
