@@ -145,3 +145,12 @@ def test_module(form, device):
     assert got[0].device == device
     assert_close(got, expected, 1e-5)
     assert paths == expected_paths
+
+
+@pytest.mark.parametrize(("name", "row"), [("loss", [-1e30, -1e30]), ("partial", [-1e30, 0])])
+def test_a_finite_mask_that_no_path_avoids_is_refused(name, row, device):
+    emissions = Ragged.from_lengths(np.array([[1.0, 2.0], row]), [2])
+    if torch.cuda.is_available():
+        pytest.skip("a failed assertion would end the device's context")
+    with pytest.raises(RuntimeError, match="crf_loss: every path of a sequence meets"):
+        outcome(name, (emissions, emissions.with_values([1, 0]), np.eye(2)), device, "float32")

@@ -137,3 +137,12 @@ def test_module(form, device):
     got = nopad.nn.CTCLoss()(*args)
     assert got.device == device
     assert_close(*([x, *torch.autograd.grad(x, logits)] for x in (got, expected)), 1e-5)
+
+
+def test_a_finite_mask_that_every_path_meets_has_no_gradient(device, rng):
+    logits, labels = random_logits(rng, [3]), Ragged.from_list([[1]])
+    logits.values[:, 1] = -1e30
+    if torch.cuda.is_available():
+        pytest.skip("a failed assertion would end the device's context")
+    with pytest.raises(RuntimeError, match="ctc_loss: every path of a sequence meets"):
+        outcome(logits, labels, device, "float32")

@@ -220,3 +220,17 @@ def test_a_graph_names_the_source_and_the_vector_width(monkeypatch, tmp_path):
         rule.write_text(source)
         names.add(registry._name_source())
     assert len(names) == 2
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x: nopad.ctc_loss(x, nopad.Ragged.from_list([[1]]), normalize=False),
+        lambda x: nopad.crf_loss(x, x.with_values([0, 1]), torch.eye(2)),
+    ],
+    ids=["ctc_loss", "crf_loss"],
+)
+def test_a_finite_mask_that_no_path_avoids_is_refused(loss):
+    scores = torch.tensor([[1, 2], [-1e30, -1e30]])
+    with pytest.raises(ValueError, match="every path of sequence 0 meets a score near -1e"):
+        torch.func.grad(lambda x: loss(nopad.Ragged.from_lengths(x, [2])).sum())(scores)

@@ -1,4 +1,4 @@
-"""The checks of scores that CTC and the transducer make on the device, so that no host waits."""
+"""The checks of scores that the losses make on the device, so that no host waits."""
 
 import math
 
@@ -21,6 +21,7 @@ def refuse_probabilities(op: str, logits: Tensor) -> None:
 
 
 def refuse_finite_masks(op: str, losses: Tensor) -> None:
+    """`losses` has minus the log of each sequence's sum over its paths."""
     assert_in_graph(
         ~((losses > SWALLOWS) & (losses < math.inf)).any(),
         f"{op}: every path of a sequence meets a huge finite mask, in whose rounding all other "

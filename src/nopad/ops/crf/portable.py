@@ -6,6 +6,7 @@ from torch import Tensor
 from nopad.ops.crf.checks import check_paths_exist, check_same_lengths, check_tags
 from nopad.ops.rows.scan import log_sum, scan, widened
 from nopad.tensors.arrays import like
+from nopad.tensors.checks import refuse_finite_masks
 from nopad.tensors.shape import Shape
 from nopad.torch_bridge.transfers import each_sample
 
@@ -29,6 +30,8 @@ def loss(
     rows, *chain = map(widened, (emissions, transitions, start, end))
     _, total = _sum_paths(rows, *chain, shape=shape)
     _, gold = _sum_paths(torch.where(fits, rows, -torch.inf), *chain, shape=shape)
+    for sample in each_sample(total if unknown_tag is None else gold):
+        refuse_finite_masks("crf_loss", sample)
     is_forbidden = (gold == -torch.inf) & ~total.isnan()
     return torch.where(is_forbidden, torch.inf, total - gold).to(emissions.dtype)
 

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 from nopad.ops.ctc.checks import check_labels, refuse_probabilities
 from nopad.ops.rows.scan import log_sum, scan, widened
 from nopad.tensors.arrays import like
+from nopad.tensors.checks import refuse_finite_masks
 from nopad.tensors.shape import Shape
 from nopad.torch_bridge.transfers import each_sample
 
@@ -40,9 +41,10 @@ def loss(
 
     last = like(2 * label_shape.lengths[:, None], scores)
     losses = -log_sum(final.masked_fill((states != last) & (states != last - 1), -torch.inf), 1)
-    return (losses.masked_fill(losses == torch.inf, 0) if zero_infinity else losses).to(
-        logits.dtype
-    )
+    for sample in each_sample(losses) if slots else ():  # the loss itself is right
+        refuse_finite_masks("ctc_loss", -sample)
+    losses = losses.masked_fill(losses == torch.inf, 0) if zero_infinity else losses
+    return losses.to(logits.dtype)
 
 
 def _advance(reached: Tensor, emitted: Tensor, cannot_skip: Tensor) -> list[Tensor]:

@@ -157,7 +157,8 @@ def fill_lattices(
     end: tl.tensor,
     offsets: tl.tensor,
     tables: tl.tensor,
-    results: tl.tensor,
+    totals: tl.tensor,
+    losses: tl.tensor,
     gold: tl.tensor,
     rows: tl.int64,
     size: tl.int64,
@@ -166,24 +167,25 @@ def fill_lattices(
     PARTIAL: tl.constexpr,
     TAGS: tl.constexpr,
 ) -> None:
-    """The result is the loss of `gold`, or else log Z. PARTIAL tags get a second lattice."""
+    """`totals` gets the log Z of the last lattice: PARTIAL tags get a second. `gold` gets a loss."""
     sequence, table = tl.program_id(0).to(tl.int64), rows * width
     first, last = tl.load(offsets + sequence), tl.load(offsets + sequence + 1)
     scores, extent = (emissions, transitions, start, end), (first, last, size)
     log_z = _sum_paths(*scores, tables, tables + table, *extent, width, None, unknown_tag, TAGS)
-    result = wide.rounded(log_z)
+    total = wide.rounded(log_z)
     if gold is not None:
         if PARTIAL:
             shares = tables + 2 * table
-            fit = _sum_paths(
-                *scores, shares, shares + table, *extent, width, gold, unknown_tag, TAGS
-            )
+            second = shares, shares + table
+            fit = _sum_paths(*scores, *second, *extent, width, gold, unknown_tag, TAGS)
+            total = wide.rounded(fit)
         else:
             fit = _score_path(*scores, gold, *extent, 128, tables.dtype.element_ty)
         loss = wide.rounded(wide.subtract(log_z, fit))
-        result = tl.where(result == -float("inf"), float("inf"), loss)
-        result = tl.where(result < 0, 0.0, result)  # rounding may take a certain path below 0
-    tl.store(results + sequence, result.to(results.dtype.element_ty))
+        loss = tl.where(wide.rounded(log_z) == -float("inf"), float("inf"), loss)
+        loss = tl.where(loss < 0, 0.0, loss)  # rounding may take a certain path below 0
+        tl.store(losses + sequence, loss.to(losses.dtype.element_ty))
+    tl.store(totals + sequence, total.to(totals.dtype.element_ty))
 
 
 @triton.jit(do_not_specialize=["size", "width"])

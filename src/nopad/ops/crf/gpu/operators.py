@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nopad.gpu import wide
+from nopad.gpu.checks import refuse_finite_masks
 from nopad.gpu.launch import device_offsets, launch
 from nopad.ops.crf.checks import check_paths_exist, check_same_lengths, check_tags
 from nopad.ops.crf.cpu.chain import padded_width
@@ -59,7 +60,10 @@ def loss(
     check_tags(to_host(tags), shape.offsets, len(start), unknown_tag)
     chain, tags = _chain(transitions, start, end, shape), like(tags, start)
     losses = emissions.new_empty(chain.sequences)
-    tables = _fill_lattices(chain, emissions, wide.kind_for(start), losses, tags, unknown_tag)
+    tables, totals = _fill_lattices(
+        chain, emissions, wide.kind_for(start), losses, tags, unknown_tag
+    )
+    refuse_finite_masks("crf_loss", -totals)
     in_logs = losses.new_ones((len(tables), chain.sequences), dtype=torch.bool)
     return losses, tables.view(torch.float64), in_logs
 
@@ -148,23 +152,27 @@ def _fill_lattices(
     chain: _Chain,
     emissions: Tensor,
     kind: torch.dtype,
-    results: Tensor,
+    losses: Tensor | None = None,
     gold: Tensor | None = None,
     unknown_tag: int | None = None,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
+    """The lattices, and the log Z of the last."""
     rows, width, partial = len(emissions), padded_width(chain.size), unknown_tag is not None
     tables = emissions.new_empty((1 + partial, 2, rows, width), dtype=kind)
-    args = emissions, *chain, tables, results, gold, rows, chain.size, width, unknown_tag or 0
-    launch(fill_lattices, (chain.sequences,), *args, PARTIAL=partial, **chain.tile)
-    return tables
+    totals = emissions.new_empty(chain.sequences, dtype=torch.float64)
+    args = tables, totals, losses, gold, rows, chain.size, width, unknown_tag or 0
+    launch(
+        fill_lattices, (chain.sequences,), emissions, *chain, *args, PARTIAL=partial, **chain.tile
+    )
+    return tables, totals
 
 
 def _posterior(
     chain: _Chain, emissions: Tensor, kind: torch.dtype
 ) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
     """The lattice, the marginals and log Z."""
-    log_z = emissions.new_empty(chain.sequences, dtype=torch.float64)
-    lattice = _fill_lattices(chain, emissions, kind, log_z)[0].unbind()
+    tables, log_z = _fill_lattices(chain, emissions, kind)
+    lattice = tables[0].unbind()
     return lattice, _flow_back(chain, lattice, torch.ones_like(log_z)), log_z
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nopad.gpu import wide
-from nopad.gpu.checks import refuse_probabilities
+from nopad.gpu.checks import refuse_finite_masks, refuse_probabilities
 from nopad.gpu.launch import device_copy, device_offsets, launch
 from nopad.ops.ctc.checks import as_slots, check_labels
 from nopad.ops.ctc.gpu.frames import fill_gradient, fill_norms, fill_occupancy
@@ -74,6 +74,8 @@ def forward(
         launch(
             fill_occupancy, grid, occupancy, norms, *batch, *results, *numbers, **_OCCUPANCY_TILE
         )
+    if slots:  # the loss itself is right
+        refuse_finite_masks("ctc_loss", losses)
     return losses, norms, occupancy
 
 
