@@ -18,13 +18,7 @@ from nopad.ops.crf.cpu.search import nbest
 from nopad.ops.crf.definitions import DECODE, LOSS, MARGINALS
 from nopad.ops.prepared import prepared
 from nopad.tensors.arrays import Array, ArrayLike, ArrayT, full, like, like_or_on_host, to_host
-from nopad.tensors.checks import (
-    as_floats,
-    as_int,
-    as_integers,
-    check_choice,
-    check_shape,
-)
+from nopad.tensors.checks import as_floats, as_int, as_integers, check_choice, check_shape
 from nopad.tensors.ragged import Ragged, check_ragged, shape_of, with_result
 from nopad.torch_bridge.forms import uncompiled
 

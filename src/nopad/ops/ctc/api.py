@@ -121,10 +121,8 @@ def ctc_align(logits: Ragged, labels: Ragged, *, blank: int = 0) -> Alignment:
     scores, blank = as_scores(op, logits.values, blank)
     tokens = as_tokens(op, "labels", labels)
     check_paired(op, logits=logits, labels=labels)
-    shape, label_shape = (
-        shape_of(op, "logits.offsets", logits),
-        shape_of(op, "labels.offsets", labels),
-    )
+    shape = shape_of(op, "logits.offsets", logits)
+    label_shape = shape_of(op, "labels.offsets", labels)
     refuse_probabilities(op, on_host := to_host(scores), shape.offsets)
     found, problems = align_where_possible(on_host, shape, to_host(tokens), label_shape, blank)
     for bad, reason in problems.items():

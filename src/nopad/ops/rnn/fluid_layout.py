@@ -75,9 +75,8 @@ def gru_weights(op: str, weight: Array, bias: Array | None = None) -> dict[str, 
 
 def _reorder(blocks: Array, order: tuple[int, ...]) -> Array:
     size = blocks.shape[-1] // len(order)
-    return namespace(blocks).concatenate(
-        [blocks[..., i * size : (i + 1) * size] for i in order], -1
-    )
+    parts = [blocks[..., i * size : (i + 1) * size] for i in order]
+    return namespace(blocks).concatenate(parts, -1)
 
 
 def _biases(bias: Array) -> dict[str, Any]:

@@ -42,9 +42,8 @@ def by_row(csr: Csr) -> Csr:
     if not csr.by_column:
         return csr
     indptr, order = group(csr.indices, csr.shape[0])
-    return Csr(
-        indptr, pick(offsets.sequence_ids(csr.indptr), order), pick(csr.values, order), csr.shape
-    )
+    columns = pick(offsets.sequence_ids(csr.indptr), order)
+    return Csr(indptr, columns, pick(csr.values, order), csr.shape)
 
 
 def take_rows(csr: Csr, rows: HostArray) -> Csr:

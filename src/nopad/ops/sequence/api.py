@@ -23,13 +23,7 @@ from nopad.ops.sequence.items import (
 from nopad.ops.sequence.steps import RankTable, check_table
 from nopad.tensors import offsets as plans
 from nopad.tensors.arrays import Array, ArrayLike, ArrayT, dtype_name, namespace, to_host
-from nopad.tensors.checks import (
-    as_array,
-    as_floats,
-    check_choice,
-    check_shape,
-    on_one_device,
-)
+from nopad.tensors.checks import as_array, as_floats, check_choice, check_shape, on_one_device
 from nopad.tensors.ragged import Ragged, check_ragged, trusted, with_result, without_innermost
 from nopad.torch_bridge.forms import uncompiled
 

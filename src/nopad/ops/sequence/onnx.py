@@ -19,9 +19,8 @@ def pool(g: Graph, x: Value, offsets: Value, mode: str, pad_value: float) -> Val
         if mode != "sum":
             counts = g.cast(lengths, dtype)
             pooled = g.Div(pooled, g.Sqrt(counts) if mode == "sqrt" else counts)
-    return padding.unpad_sequences(
-        g.Where(g.Greater(lengths, 0), pooled, np.array(pad_value, dtype))
-    )
+    pooled = g.Where(g.Greater(lengths, 0), pooled, np.array(pad_value, dtype))
+    return padding.unpad_sequences(pooled)
 
 
 def softmax(g: Graph, x: Value, offsets: Value) -> Value:

@@ -71,8 +71,7 @@ JOINED_LOSS = Operator(
     portable=portable.joined_loss,
     fake=lambda encoded, *rest: _fake_results(encoded, rest[3], unknown_size()),
     gradient=Gradient(
-        _save,
-        lambda saved, needs, weights: _JOINED_LOSS_BACKWARD(weights, *saved, needs[2]),
+        _save, lambda saved, needs, weights: _JOINED_LOSS_BACKWARD(weights, *saved, needs[2])
     ),
     offsets=_JOINER_OFFSETS,
 )

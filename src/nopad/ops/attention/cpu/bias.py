@@ -48,10 +48,8 @@ def add_diagonals(
     clear(strip, 0, KEYS + TILE)
     for j in range(block.keys):
         for i in range(0, block.queries, lanes(strip)):
-            at, slopes = (
-                block.keys - 1 - j + i,
-                load(d_scores, j * SCORE_ROW + i, block.queries - i),
-            )
+            at = block.keys - 1 - j + i
+            slopes = load(d_scores, j * SCORE_ROW + i, block.queries - i)
             store(strip, at, load(strip, at) + slopes)
     for diagonal in range(block.keys + block.queries - 1):
         sums[start + _column(problem, block, diagonal)] += strip[diagonal]

@@ -119,10 +119,8 @@ def _end_of_sight(problem: Problem, query: int) -> int:
 @inline
 def visible(problem: Problem, query: int, queries: int, key: int, end: int) -> Block:
     """The queries, with those keys from `key` to `end` that any of them sees. There may be none."""
-    first, end = (
-        max(key, query - problem.before),
-        min(end, _end_of_sight(problem, query + queries - 1)),
-    )
+    first = max(key, query - problem.before)
+    end = min(end, _end_of_sight(problem, query + queries - 1))
     return Block(query, queries, first, end - first)
 
 

@@ -23,12 +23,7 @@ _MOST_SPARE_BYTES = 256 << 20
 
 
 def attention(
-    q: Ragged,
-    k: Ragged,
-    v: Ragged,
-    bias: Tensor | None,
-    seed: Tensor | None,
-    options: Options,
+    q: Ragged, k: Ragged, v: Ragged, bias: Tensor | None, seed: Tensor | None, options: Options
 ) -> Tensor:
     *rows, bias = on_one_device(_OP, q=q.values, k=k.values, v=v.values, bias=bias).values()
     if rows[0].is_floating_point() and rows[0].dtype == rows[1].dtype == rows[2].dtype:
@@ -44,9 +39,7 @@ def attention(
 
 @uncompiled
 def _flash_if_paired(
-    rows: list[Tensor],
-    batches: tuple[Ragged, ...],
-    options: Options,
+    rows: list[Tensor], batches: tuple[Ragged, ...], options: Options
 ) -> Tensor | None:
     """None unless each sequence has as many keys as queries."""
     before, after, _, align, scale, _ = options

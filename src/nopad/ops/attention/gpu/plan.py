@@ -39,9 +39,8 @@ def _plan(queries: Shape, device: torch.device, keys: Shape | None, *mask: Any) 
     first, end, ids = _cut(keys)
     # Both ends of the queries' sight only ever move on.
     low, high = sight.end.searchsorted(first, "right"), sight.first.searchsorted(end)
-    tables = [
-        np.stack(it, 1) for it in (sight, query_tiles, (first, end, low, high, keys.offsets[ids]))
-    ]
+    key_tiles = first, end, low, high, keys.offsets[ids]
+    tables = [np.stack(it, 1) for it in (sight, query_tiles, key_tiles)]
     on_device = [device_copy(table, device).view(table.shape) for table in tables]
     return Plan(on_device[0], on_device[1], on_device[2], ahead)
 

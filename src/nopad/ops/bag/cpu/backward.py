@@ -12,13 +12,12 @@ from nopad.cpu.compiler.tracing import coerce, traced
 from nopad.cpu.jit import inline
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, allocate, entry
-from nopad.cpu.runtime.scheduler import Task, run, sequence_span, span, task_count, team_for
-from nopad.cpu.simd import fma, lanes, load, prefetch, splat, sum_lanes
-from nopad.ops.bag.cpu.forward import team_for_rows
+from nopad.cpu.runtime.scheduler import Task, run, span, task_count, team_for
 from nopad.ops.bag.cpu.padding import real_terms
 from nopad.ops.rows.cpu.indices import NO_KEY, advance, all_below, renumber, resolve, start_cursors
 from nopad.ops.rows.cpu.long_loops import fill, poll_at
-from nopad.ops.rows.cpu.row_sums import ENTRIES_AHEAD, Terms, sum_rows
+from nopad.ops.rows.cpu.row_dots import dot_rows
+from nopad.ops.rows.cpu.row_sums import Terms, sum_rows
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.shape import Shape
 
@@ -54,8 +53,10 @@ def weight_gradient(
     upstream: HostArray, table: HostArray, ids: HostArray, shape: Shape, padding: int | None
 ) -> HostArray:
     out = memory.empty(len(ids), upstream.dtype)
-    if not _dot(ids, shape.offsets, NO_KEY if padding is None else padding, table, upstream, out):
+    if not _dot(Terms(shape.offsets, ids, out), upstream, table):
         resolve(ids, len(table), "embedding_bag")
+    if padding is not None:
+        out[ids == padding] = 0
     return out
 
 
@@ -115,42 +116,8 @@ def _clear_some(task: Task, out: HostArray) -> None:
 
 
 @entry
-def _dot(
-    call: Call,
-    ids: HostArray,
-    offsets: HostArray,
-    padding: int,
-    table: HostArray,
-    upstream: HostArray,
-    out: HostArray,
-) -> bool:
-    if not all_below(call, ids, len(table)):
+def _dot(call: Call, bags: Terms, upstream: HostArray, table: HostArray) -> bool:
+    if not all_below(call, bags.rows, len(table)):
         return False
-    team = team_for_rows(call, len(ids), table.shape[1])
-    tasks = task_count(team, len(upstream))
-    run(team, _dot_some, tasks, ids, offsets, padding, table, upstream, out)
+    dot_rows(call, bags, upstream, table)
     return True
-
-
-@inline
-def _dot_some(
-    task: Task,
-    ids: HostArray,
-    offsets: HostArray,
-    padding: int,
-    table: HostArray,
-    upstream: HostArray,
-    out: HostArray,
-) -> None:
-    (first, last), width = sequence_span(task, offsets), table.shape[1]
-    for bag in range(first, last):
-        for at in range(offsets[bag], offsets[bag + 1]):
-            upcoming = ids[min(at + ENTRIES_AHEAD, len(ids) - 1)] * width
-            row, total = table[ids[at]], splat(0, out)
-            for column in range(0, width, lanes(out)):
-                prefetch(table, upcoming + column)
-                count = width - column
-                total = fma(load(row, column, count), load(upstream[bag], column, count), total)
-            prefetch(table, upcoming + width - 1)
-            out[at] = 0 if ids[at] == padding else sum_lanes(total)
-            poll_at(task, at, width)

@@ -45,7 +45,7 @@ def pool(
 
 
 @inline
-def team_for_rows(call: Call, rows: int, width: int) -> Team:
+def _team_for_rows(call: Call, rows: int, width: int) -> Team:
     return team_for(call, rows * (2 + 0.25 * width))
 
 
@@ -53,7 +53,7 @@ def team_for_rows(call: Call, rows: int, width: int) -> Team:
 def _add_up(call: Call, terms: Terms, table: HostArray, is_mean: bool, out: HostArray) -> bool:
     if not all_below(call, terms.rows, len(table)):
         return False
-    team = team_for_rows(call, len(terms.rows) + len(out), out.shape[1])
+    team = _team_for_rows(call, len(terms.rows) + len(out), out.shape[1])
     run(team, _add_up_some, task_count(team, len(out)), terms, table, is_mean, out)
     return True
 
@@ -75,7 +75,7 @@ def _maximise(
 ) -> bool:
     if not all_below(call, terms.rows, len(table)):
         return False
-    team = team_for_rows(call, len(terms.rows) + len(out), 2 * out.shape[1])
+    team = _team_for_rows(call, len(terms.rows) + len(out), 2 * out.shape[1])
     run(team, _maximise_some, task_count(team, len(out)), terms, table, out, winners)
     return True
 

@@ -181,10 +181,8 @@ def _score_stays(beam: Beam, frame: _Frame, blank: int) -> None:
         store(stays[_BLANK], at, _log_sum(load(stays[_BLANK], at), load(stays[_LABEL], at)))
     for rank in range(size):
         slot = beam.members[rank]
-        scores[slot, NEXT_LABEL], scores[slot, NEXT_TOTAL] = (
-            stays[_LABEL, rank],
-            stays[_BLANK, rank],
-        )
+        scores[slot, NEXT_LABEL] = stays[_LABEL, rank]
+        scores[slot, NEXT_TOTAL] = stays[_BLANK, rank]
 
 
 @inline
@@ -224,11 +222,9 @@ def _least_tried(beam: Beam, search: Search, frame: _Frame) -> tuple[float, int]
     last = shortlist.last_listed(frame.logits, beam.shortlist)
     # A hotword may make up for its whole weight in one label.
     in_reach = frame.shift - search.scorer.hotwords.most_gain
-    return (
-        (in_reach, int(NONE))
-        if in_reach < frame.logits[last]
-        else (float(frame.logits[last]), last)
-    )
+    if in_reach < frame.logits[last]:
+        return in_reach, int(NONE)
+    return float(frame.logits[last]), last
 
 
 @inline

@@ -167,7 +167,7 @@ def fill_lattices(
     PARTIAL: tl.constexpr,
     TAGS: tl.constexpr,
 ) -> None:
-    """`totals` gets the log Z of the last lattice: PARTIAL tags get a second. `gold` gets a loss."""
+    """PARTIAL tags get a second lattice. `totals` gets the last one's log Z, and `gold` a loss."""
     sequence, table = tl.program_id(0).to(tl.int64), rows * width
     first, last = tl.load(offsets + sequence), tl.load(offsets + sequence + 1)
     scores, extent = (emissions, transitions, start, end), (first, last, size)

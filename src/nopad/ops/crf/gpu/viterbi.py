@@ -46,10 +46,8 @@ def best_paths(
             if row == first:
                 best = load_scores(start, tags, size, tl.float64)
             else:
-                best, chosen = (
-                    tl.full((TAGS,), -float("inf"), tl.float64),
-                    tl.zeros((TAGS,), tl.int32),
-                )
+                best = tl.full((TAGS,), -float("inf"), tl.float64)
+                chosen = tl.zeros((TAGS,), tl.int32)
                 for source in range(0, size, TAGS):
                     before = load_scores(
                         recent + (row - 1) % 2 * size, source + lanes, size, tl.float64

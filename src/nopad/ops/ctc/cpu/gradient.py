@@ -8,12 +8,11 @@ from nopad.cpu.jit import inline
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, allocate_zeros, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, run, span, task_count, team_for
-from nopad.cpu.simd import lanes, load, load_four, splat, store
-from nopad.cpu.vecmath import exp_nonpositive
+from nopad.cpu.simd import lanes, splat, store
 from nopad.ops.ctc.checks import check_labels
 from nopad.ops.ctc.cpu import lattice as lattices
 from nopad.ops.ctc.cpu.lattice import Batch
-from nopad.ops.rows.cpu.softmax import SCALE, SHIFT
+from nopad.ops.rows.cpu.softmax import SCALE, SHIFT, fill_softmax
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.shape import Shape
 
@@ -69,22 +68,11 @@ def _fill_gradient(
         for frame in range(begin, end):
             out, shares, scale = gradient[frame], occupancy[frame], norms[frame, SCALE]
             if normalize and scale > 0:
-                _fill_softmax(logits[frame], norms[frame, SHIFT], scale * weight, out)
+                fill_softmax(logits[frame], norms[frame, SHIFT], scale * weight, out)
             else:
                 fill(out, 0.0 if scale > 0 else scale)
             for slot in range(lattice.slot_count if scale > 0 else 0):
                 out[lattice.classes[slot]] -= weight * shares[slot]
-
-
-@inline
-def _fill_softmax(row: HostArray, shift: float, factor: float, out: HostArray) -> None:
-    classes, width = len(row), lanes(row)
-    in_fours = classes & -4 * width
-    for at in range(0, in_fours, 4 * width):
-        store(out, at, exp_nonpositive(load_four(row, at) - shift) * factor)
-    for at in range(in_fours, classes, width):
-        scores = load(row, at, classes - at, -np.inf)
-        store(out, at, exp_nonpositive(scores - shift) * factor, classes - at)
 
 
 @inline

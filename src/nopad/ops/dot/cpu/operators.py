@@ -10,12 +10,13 @@ from nopad.cpu.jit import inline, routine
 from nopad.cpu.runtime import memory
 from nopad.cpu.runtime.call import Call, allocate, entry
 from nopad.cpu.runtime.scheduler import Task, run, sequence_span, span, task_count, team_for
-from nopad.cpu.simd import flat, fma, lanes, load, prefetch, splat, sum_lanes
+from nopad.cpu.simd import flat
 from nopad.ops.dot.cpu.fill import check_product_fits
 from nopad.ops.dot.cpu.transpose import transpose
 from nopad.ops.rows.api import by_row
-from nopad.ops.rows.cpu.indices import NO_KEY, advance, start_cursors
+from nopad.ops.rows.cpu.indices import NO_KEY, advance, search, start_cursors
 from nopad.ops.rows.cpu.long_loops import poll_at
+from nopad.ops.rows.cpu.row_dots import dot_rows
 from nopad.ops.rows.cpu.row_sums import Terms, sum_rows, write_sums
 from nopad.tensors.arrays import HostArray, to_host
 from nopad.tensors.sparse.csr import Csr
@@ -23,7 +24,6 @@ from nopad.tensors.sparse.formats import to_scipy
 
 _PANEL_BYTES = 256  # how much of each column of the dense operand one pass over the entries uses
 _BLOCK_COLUMNS = 512  # their sums wait in L2, then reach each row of the result as one long run
-_ENTRIES_AHEAD = 8
 
 
 def multiply(csr: Csr, dense: HostArray, on_right: bool) -> HostArray:
@@ -55,9 +55,8 @@ def _by_row(call: Any, lines: Any, rows: Any) -> Any:
         return lines
     entries = lines.rows.size
     offsets, columns = (allocate(call, size, types.int64) for size in (rows + 1, entries))
-    _sort_entries(
-        call, lines, terms := Terms(offsets, columns, allocate(call, entries, lines.weights))
-    )
+    terms = Terms(offsets, columns, allocate(call, entries, lines.weights))
+    _sort_entries(call, lines, terms)
     return terms
 
 
@@ -133,45 +132,13 @@ def multiply_sparse(left: Csr, right: Csr) -> Csr:
 def sample(indptr: HostArray, indices: HostArray, left: HostArray, right: HostArray) -> HostArray:
     """The entries of `left @ right.T` that a CSR pattern stores."""
     out = memory.empty(len(indices), left.dtype)
-    _sample(indptr, indices, left, right, out)
+    _sample(Terms(indptr, indices, out), left, right)
     return out
 
 
 @entry
-def _sample(
-    call: Call,
-    indptr: HostArray,
-    indices: HostArray,
-    left: HostArray,
-    right: HostArray,
-    out: HostArray,
-) -> None:
-    team = team_for(call, len(indices) * (4 + 0.25 * left.shape[1]))
-    run(team, _sample_rows, task_count(team, len(left)), indptr, indices, left, right, out)
-
-
-@inline
-def _sample_rows(
-    task: Task,
-    indptr: HostArray,
-    indices: HostArray,
-    left: HostArray,
-    right: HostArray,
-    out: HostArray,
-) -> None:
-    first, last = sequence_span(task, indptr)
-    width = left.shape[1]
-    for row in range(first, last):
-        for place in range(indptr[row], indptr[row + 1]):
-            here = indices[place] * width
-            upcoming = indices[min(place + _ENTRIES_AHEAD, len(indices) - 1)] * width
-            total = splat(0, left)
-            for at in range(0, width, lanes(left)):
-                prefetch(right, upcoming + at)
-                factor = load(left, row * width + at, width - at)
-                total = fma(factor, load(right, here + at, width - at), total)
-                poll_at(task, (place * width + at) // lanes(left), 4)
-            out[place] = sum_lanes(total)
+def _sample(call: Call, terms: Terms, left: HostArray, right: HostArray) -> None:
+    dot_rows(call, terms, left, right)
 
 
 def row_products(left: Csr, left_rows: HostArray, right: Csr, right_rows: HostArray) -> HostArray:
@@ -203,20 +170,9 @@ def _multiply_pairs(
         start, stop = left.offsets[left_rows[pair]], left.offsets[left_rows[pair] + 1]
         total = 0.0
         for place in range(right.offsets[right_rows[pair]], right.offsets[right_rows[pair] + 1]):
-            at = _search(left.rows, start, stop, right.rows[place])
+            at = search(left.rows, start, stop, right.rows[place])
             if at < stop and left.rows[at] == right.rows[place]:
                 total += left.weights[at] * right.weights[place]
             poll_at(task, place, 20)
         out[pair] = total
         poll_at(task, pair, 100)
-
-
-@inline
-def _search(keys: HostArray, low: int, high: int, key: int) -> int:
-    while low < high:
-        middle = (low + high) // 2
-        if keys[middle] < key:
-            low = middle + 1
-        else:
-            high = middle
-    return low

@@ -128,8 +128,7 @@ def _step_back(
     gates, carry, live, n = step.records, step.new, len(step.places), layout.block
     columns = Columns(units[0], units[1], 1, 0, is_odd)
     if layout.cell == GRU_RESET_AFTER:
-        product(
-            carry, carry, Rows(gates.data, gates.at, layout.aux), packed[1], live, n, columns, room
-        )
+        from_n = Rows(gates.data, gates.at, layout.aux)
+        product(carry, carry, from_n, packed[1], live, n, columns, room)
     start = carry if layout.cell >= GRU_RESET_AFTER else zeros  # only a GRU keeps part of h
     product(carry, start, gates, packed[0], live, layout.recurrent_gates * n, columns, room)

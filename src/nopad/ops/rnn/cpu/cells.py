@@ -42,10 +42,8 @@ def _plain(p: Panel) -> None:
 
 def _lstm_output(p: Panel) -> Vector:
     layout = p.layout
-    (i, f, g, o), previous = (
-        p.gates(p.step.records, 0, 1, 2, 3),
-        p.read(p.step.old, layout.out_block),
-    )
+    i, f, g, o = p.gates(p.step.records, 0, 1, 2, 3)
+    previous = p.read(p.step.old, layout.out_block)
     i, f = p.with_peephole(0, previous, i), p.with_peephole(1, previous, f)
     i, f = activate_both(layout.gate_activation, i, f)
     g = activate(layout.candidate_activation, g)

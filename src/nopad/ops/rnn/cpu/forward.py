@@ -113,40 +113,19 @@ def _run_task(
     for i in range(capacity):
         indices[_ROOM_AT, i], indices[_STATE_AT, i] = i * room.shape[1], i * states.shape[2]
         indices[_ZERO, i] = 0
-    even, odd = (
-        Rows(flat(states[0]), indices[_STATE_AT], 0),
-        Rows(flat(states[1]), indices[_STATE_AT], 0),
-    )
-    records, outputs = (
-        Rows(scratch.records, indices[_RECORD_AT], 0),
-        (flat(batch.y), flat(batch.cells)),
-    )
-    chunk = Step(
-        indices[_PLACE],
-        records,
-        even,
-        odd,
-        outputs[0],
-        outputs[1],
-        weights.vectors[direction],
-        is_taped,
-    )
+    even = Rows(flat(states[0]), indices[_STATE_AT], 0)
+    odd = Rows(flat(states[1]), indices[_STATE_AT], 0)
+    records, vectors = Rows(scratch.records, indices[_RECORD_AT], 0), weights.vectors[direction]
+    y, cells = flat(batch.y), flat(batch.cells)
+    chunk = Step(indices[_PLACE], records, even, odd, y, cells, vectors, is_taped)
     w_ih, w_hh, second = weights.matrices
     matrices = (
         of_direction(w_ih, direction),
         of_direction(w_hh, direction),
         of_direction(second, direction),
     )
-    worker = _Worker(
-        layout,
-        engine.stages,
-        own,
-        matrices,
-        chunk,
-        indices[_ZERO],
-        Rows(flat(room), indices[_ROOM_AT], 0),
-        indices[_SPARE:],
-    )
+    rooms, spare = Rows(flat(room), indices[_ROOM_AT], 0), indices[_SPARE:]
+    worker = _Worker(layout, engine.stages, own, matrices, chunk, indices[_ZERO], rooms, spare)
 
     blocks, first = (layout.out_block, layout.state_width), 0
     goal = move_states(own, 0, batch.initial, batch.first_state, states, blocks, True)
@@ -191,9 +170,7 @@ def _project(
     """Start the gates of some of a chunk: the bias plus the input product."""
     layout, records, count = w.layout, w.step.records, rows[1] - rows[0]
     gates, source = Rows(records.data, records.at[rows[0] :], 0), Rows(x, x_at[rows[0] :], 0)
-    if (
-        w.step.taped and units[0] == 0
-    ):  # even the padding of an operator's result must be repeatable
+    if w.step.taped and units[0] == 0:  # even the padding of a result must be repeatable
         used = layout.saved + layout.state_width
         for i in range(count):
             clear(gates.data, gates.at[i] + used, stride - used)

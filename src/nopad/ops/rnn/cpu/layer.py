@@ -39,9 +39,8 @@ from nopad.tensors.shape import Shape
 @functools.lru_cache(maxsize=256)
 def engine_of(layer: Network, dtype: Any, form: Format = FLOAT, backward: bool = False) -> Engine:
     layout, form = layout_of(layer, dtype.name), BFLOAT16 if layer.in_bfloat16 else form
-    stages = addresses_of(
-        (cell_gradients if backward else cells).STAGES[layout.cell], layout, dtype
-    )
+    work = cell_gradients if backward else cells
+    stages = addresses_of(work.STAGES[layout.cell], layout, dtype)
     words = np.empty(0, form.word or dtype)
     return Engine(layout, costs_of(layout, dtype, form, backward), stages, words)
 
@@ -60,9 +59,8 @@ def forward(
     engine, rows, directions = engine_of(layer, dtype := x.dtype), len(x), layer.directions
     y = memory.empty((rows, directions * engine.layout.outputs), dtype)
     cell_states = memory.empty((rows, directions * layer.hidden * with_cells), dtype)
-    tape = memory.empty(
-        (directions, rows, tape_width(engine.layout, x.itemsize) if taped else 0), dtype
-    )
+    width = tape_width(engine.layout, x.itemsize) if taped else 0
+    tape = memory.empty((directions, rows, width), dtype)
     given, final = _states(layer, shape, dtype, h, c)
     batch = Batch(x, shape.offsets, 0, given, final, y, cell_states, tape)
     _forward.of_kind(engine.words.dtype, engine, by_direction(layer, weights), batch)
@@ -97,9 +95,8 @@ def backward(
     batch = Batch(x, shape.offsets, 0, d_initial, d_final, d_y, d_cells, tape)
     d_x = memory.empty(x.shape, x.dtype) if needs_x else absent
     products, gradients = _products(engine.layout, x, tape, needs_weights)
-    _backward.of_kind(
-        engine.words.dtype, engine, by_direction(layer, weights), batch, d_x, products
-    )
+    given = by_direction(layer, weights)
+    _backward.of_kind(engine.words.dtype, engine, given, batch, d_x, products)
     roles = layer.roles().items() if needs_weights else ()
     d_weights = [gradients[role][d].reshape(size) for d in range(len(tape)) for role, size in roles]
     return [d_x if needs_x else np.empty(0, x.dtype), *d_initial, *d_weights]

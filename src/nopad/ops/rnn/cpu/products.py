@@ -14,6 +14,7 @@ from nopad.cpu.runtime.scheduler import Task, part_of, poll, run, span, task_cou
 from nopad.cpu.simd import flat, lanes, load, prefetch, splat, store
 from nopad.ops.rnn.cpu import operands
 from nopad.ops.rnn.cpu.layout import Layout, row_stride
+from nopad.ops.rows.cpu.indices import row_starts
 from nopad.tensors.arrays import HostArray
 
 _NANOSECONDS_PER_MULTIPLY_ADD = 1 / 40
@@ -25,14 +26,6 @@ _PASS_ROWS = 496
 
 
 @inline
-def _multiples(call: Call, count: int, factor: int) -> HostArray:
-    out = allocate(call, count, np.int64)
-    for i in range(count):
-        out[i] = i * factor
-    return out
-
-
-@inline
 def input_gradient(
     call: Call, layout: Layout, packed: HostArray, records: HostArray, d_x: HostArray
 ) -> None:
@@ -40,10 +33,10 @@ def input_gradient(
     team = team_for(call, len(d_x) * packed.size * _NANOSECONDS_PER_MULTIPLY_ADD + d_x.size)
     stride = row_stride(whole_panels(layout.inputs, d_x), d_x.itemsize)
     sums, turn = allocate(call, (team.size, _INPUT_ROWS * stride), d_x), team.size * _INPUT_ROWS
-    at = _multiples(call, _INPUT_ROWS, records.shape[2]), _multiples(call, _INPUT_ROWS, stride)
+    at = row_starts(call, _INPUT_ROWS, records.shape[2]), row_starts(call, _INPUT_ROWS, stride)
     room_stride = room_for(layout.aux, packed)
     rooms = allocate(call, (team.size, _INPUT_ROWS * room_stride), packed)
-    room = rooms, _multiples(call, _INPUT_ROWS, room_stride)
+    room = rooms, row_starts(call, _INPUT_ROWS, room_stride)
     tasks = min(len(d_x), (len(d_x) + turn - 1) // turn * team.size)
     run(team, _input_gradient, tasks, layout, records, packed, d_x, sums, at, room)
 
@@ -71,9 +64,8 @@ def _input_gradient(
     clear(sums.data, 0, (last - first) * at[1][1])
     for direction in range(len(records)):
         gates = Rows(flat(records[direction]), at[0], first * records.shape[2])
-        operands.product(
-            sums, sums, gates, packed[direction], last - first, layout.aux, columns, room
-        )
+        matrix = packed[direction]
+        operands.product(sums, sums, gates, matrix, last - first, layout.aux, columns, room)
     for row in range(first, last):
         copy(sums.data, sums.at[row - first], d_x[row], 0, inputs)
 
@@ -112,17 +104,9 @@ def weight_gradient(call: Call, records: HostArray, product: Product, like: Host
     # holds the units' sums, then zeros.
     stride = row_stride(_PASS_ROWS + width, records.itemsize)
     scratch = allocate(call, (team.size, most + 1, stride), records)
-    at = _multiples(call, most, stride), allocate_zeros(call, most, np.int64)
-    run(
-        team,
-        _weight_gradient,
-        directions * blocks,
-        records,
-        product,
-        operands.as_words(panels, like),
-        scratch,
-        at,
-    )
+    at = row_starts(call, most, stride), allocate_zeros(call, most, np.int64)
+    words = operands.as_words(panels, like)
+    run(team, _weight_gradient, directions * blocks, records, product, words, scratch, at)
 
 
 @traced
@@ -144,25 +128,16 @@ def _round_pass(task: Task, panels: HostArray, width: int, like: HostArray) -> N
 def _pack_source(task: Task, product: Product, panels: HostArray) -> None:
     """Each pass of rows becomes an operand of its own."""
     (_, rows, stride), columns = product.source.shape, product.out.shape[3]
-    first, last = span(task, rows)
+    (first, last), width = span(task, rows), PANEL_VECTORS * lanes(panels)
     for matrix in range(len(panels)):
         row, source = first, flat(product.source[matrix])
         while row < last:
             start = row - row % _PASS_ROWS
             depth = min(_PASS_ROWS, rows - start)
             count = min(last, start + depth) - row
-            at = start * whole_panels(columns, panels) + (row - start) * PANEL_VECTORS * lanes(
-                panels
-            )
-            pack(
-                source,
-                row * stride + product.first_column,
-                stride,
-                count,
-                columns,
-                panels[matrix, at:],
-                depth,
-            )
+            at = start * whole_panels(columns, panels) + (row - start) * width
+            source_at = row * stride + product.first_column
+            pack(source, source_at, stride, count, columns, panels[matrix, at:], depth)
             row += count
 
 
@@ -183,15 +158,11 @@ def _weight_gradient(
     block, padded_columns = whole_panels(size, out), whole_panels(columns, out)
     first, last = part_of(number, task.total // directions, product.gates * block // width)
     first, units, own = first * width, (last - first) * width, scratch[task.worker]
-    left, products, spare = (
-        Rows(flat(own), at[0], 0),
-        Rows(flat(own), at[0], _PASS_ROWS),
-        own[len(own) - 1],
-    )
-    zeros, room = (
-        Rows(spare, at[1], _PASS_ROWS),
-        Rows(operands.as_words(flat(own), right), at[0], 0),
-    )
+    left = Rows(flat(own), at[0], 0)
+    products = Rows(flat(own), at[0], _PASS_ROWS)
+    spare = own[len(own) - 1]
+    zeros = Rows(spare, at[1], _PASS_ROWS)
+    room = Rows(operands.as_words(flat(own), right), at[0], 0)
     clear(spare, _PASS_ROWS, padded_columns)
 
     for start in range(0, max(rows, 1), _PASS_ROWS):
@@ -205,10 +176,8 @@ def _weight_gradient(
                 line = out[gate, unit]
                 totals[gate, unit] = totals[gate, unit] + spare[i] if start else spare[i]
                 for j in range(0, columns, lanes(out)):
-                    total = load(own[i], _PASS_ROWS + j)
-                    store(
-                        line, j, load(line, j, columns - j) + total if start else total, columns - j
-                    )
+                    total, count = load(own[i], _PASS_ROWS + j), columns - j
+                    store(line, j, load(line, j, count) + total if start else total, count)
         poll(task, depth * units * padded_columns * _NANOSECONDS_PER_MULTIPLY_ADD)
 
 

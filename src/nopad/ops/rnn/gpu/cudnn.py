@@ -11,6 +11,7 @@ from nopad.ops.rnn.portable import with_zeros
 from nopad.ops.rnn.shapes import Network
 from nopad.tensors.shape import Shape
 from nopad.torch_bridge.eager import refuse_second_derivative
+from nopad.torch_bridge.forms import may_train
 
 _MOST_STEPS = 65535  # cuDNN refuses longer sequences
 
@@ -57,9 +58,7 @@ def run(
     filled = int(sizes[0])  # cuDNN never sees the empty sequences, which come last
     state = (h, c) if is_lstm else (h,)
     # Only a training call keeps what backward needs, whatever mode the module is in.
-    train = dropout > 0 or (
-        torch.is_grad_enabled() and any(t.requires_grad for t in (x, *state, *weights))
-    )
+    train = dropout > 0 or may_train(x, *state, *weights)
     x, *ranked = _permute((plan.places, plan.order), (plan.visits, plan.ranks), x, *state)
     start = ranked if filled == len(plan.order) else [s[:, :filled].contiguous() for s in ranked]
 
@@ -100,7 +99,7 @@ class _Permute(torch.autograd.Function):
 
 
 def _permute(there: Any, back: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-    if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+    if may_train(*tensors):
         return _Permute.apply(there, back, *tensors)
     return _gather(there, *tensors)
 

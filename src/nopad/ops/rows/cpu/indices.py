@@ -1,4 +1,4 @@
-"""Index vectors: checking them, numbering their distinct values, and sorting them by counting."""
+"""Index vectors: checking and searching them, numbering their values, and sorting by counting."""
 
 import numpy as np
 
@@ -59,6 +59,26 @@ def all_below(call: Call, keys: HostArray, bound: int) -> bool:
             return False
         poll_at(call, at // step, 4)
     return True
+
+
+@inline
+def search(keys: HostArray, low: int, high: int, key: int) -> int:
+    """The first place from `low` to `high` where the rising `keys` reach `key`."""
+    while low < high:
+        middle = (low + high) // 2
+        if keys[middle] < key:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@inline
+def row_starts(call: Call, rows: int, stride: int) -> HostArray:
+    starts = allocate(call, rows, np.int64)
+    for row in range(rows):
+        starts[row] = row * stride
+    return starts
 
 
 def renumber(indices: HostArray, size: int, mode: str = "raise") -> tuple[HostArray, HostArray]:

@@ -20,6 +20,7 @@ from nopad.cpu.simd import (
     maximum,
     prefetch,
     splat,
+    store,
     sum_lanes,
 )
 from nopad.cpu.vecmath import exp_nonpositive
@@ -70,6 +71,18 @@ def fill_norms(block: HostArray, norms: HostArray) -> None:
             sums += convert(exp_nonpositive(scores - shift), np.float64)
         total = sum_lanes(sums)
         norms[frame, SCALE] = 1 if total == 0 else 1 / total
+
+
+@inline
+def fill_softmax(row: HostArray, shift: float, factor: float, out: HostArray) -> None:
+    """Set `out`, which may be `row`, to `exp(row - shift) * factor`."""
+    classes, width = len(row), lanes(row)
+    in_fours = classes & -4 * width
+    for at in range(0, in_fours, 4 * width):
+        store(out, at, exp_nonpositive(load_four(row, at) - shift) * factor)
+    for at in range(in_fours, classes, width):
+        scores = load(row, at, classes - at, -np.inf)
+        store(out, at, exp_nonpositive(scores - shift) * factor, classes - at)
 
 
 @inline

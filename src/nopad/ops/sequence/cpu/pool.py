@@ -63,9 +63,8 @@ def extreme_backward(grad: HostArray, shape: Shape, x: HostArray, out: HostArray
 
 @inline
 def _team(call: Call, x: HostArray, width: int) -> Team:
-    return team_for(
-        call, len(x) * (_NANOSECONDS_PER_BYTE * x.itemsize + _NANOSECONDS_PER_ROW / width)
-    )
+    cost = _NANOSECONDS_PER_BYTE * x.itemsize + _NANOSECONDS_PER_ROW / width
+    return team_for(call, len(x) * cost)
 
 
 @traced
@@ -216,10 +215,8 @@ def _add_tile(
     resume: Any,
     keep: Any,
 ) -> None:
-    left, line = (
-        minimum(width - column, _TILE_VECTORS * block.lanes),
-        CACHE_LINE_BYTES // block.itemsize,
-    )
+    left = minimum(width - column, _TILE_VECTORS * block.lanes)
+    line = CACHE_LINE_BYTES // block.itemsize
     # Between them, the tiles fetch the next block in order, which is the order that memory likes.
     ahead = minimum(_BLOCK_ROWS * width, _MOST_BYTES_AHEAD // block.itemsize) + column * height
 

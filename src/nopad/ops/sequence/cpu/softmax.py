@@ -47,9 +47,8 @@ def _backward(
     call: Call, offsets: HostArray, width: int, y: HostArray, grad: HostArray, grad_x: HostArray
 ) -> None:
     team = _team(call, offsets, y)
-    run(
-        team, _softmax_backward, task_count(team, len(offsets) - 1), offsets, width, y, grad, grad_x
-    )
+    tasks = task_count(team, len(offsets) - 1)
+    run(team, _softmax_backward, tasks, offsets, width, y, grad, grad_x)
 
 
 @inline

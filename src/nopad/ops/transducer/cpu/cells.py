@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nopad.cpu.jit import inline, routine
-from nopad.cpu.simd import lanes, load, load_four, store
-from nopad.cpu.vecmath import exp_nonpositive
 from nopad.ops.rows.cpu import softmax
+from nopad.ops.rows.cpu.indices import search
 from nopad.ops.transducer.tape import BLANK, LABEL, NO_LABEL, REST, SHIFT
 from nopad.tensors.arrays import HostArray
 
@@ -80,13 +79,7 @@ def list_next(
     batch: Batch, first: int, last: int, tape: HostArray, room: HostArray
 ) -> tuple[int, HostArray]:
     """The utterance of the batch's cell `first`, and a list of its cells from there to `last`."""
-    utterance, high = 0, len(batch.order) - 1
-    while utterance < high:
-        middle = (utterance + high) >> 1
-        if batch.cell_offsets[middle + 1] <= first:
-            utterance = middle + 1
-        else:
-            high = middle
+    utterance = search(batch.cell_offsets, 1, len(batch.order), first + 1) - 1
     grid, end = grid_of(batch, utterance), min(last, batch.cell_offsets[utterance + 1])
     count, _ = list_cells(grid, first - grid.first_cell, end - grid.first_cell, tape, 0.0, room)
     return utterance, room[:count]
@@ -120,15 +113,10 @@ def fill_slopes(
     out: HostArray,
 ) -> None:
     """The gradient of `weight` times the loss at some of a cell's logits. `out` may be `scores`."""
-    place, size, width = cell[PLACE], len(scores), lanes(scores)
+    place, size = cell[PLACE], len(scores)
     by_blank, by_label = weight * tape[BLANK, place], weight * tape[LABEL, place]
     shift, factor = tape[SHIFT, place], (by_blank + by_label) / (1 + tape[REST, place])
-    in_fours = size & -4 * width
-    for at in range(0, in_fours, 4 * width):
-        store(out, at, exp_nonpositive(load_four(scores, at) - shift) * factor)
-    for at in range(in_fours, size, width):
-        some = load(scores, at, size - at, -np.inf)
-        store(out, at, exp_nonpositive(some - shift) * factor, size - at)
+    softmax.fill_softmax(scores, shift, factor, out)
     if 0 <= blank - first_class < size:
         out[blank - first_class] -= by_blank
     if 0 <= cell[NEXT] - first_class < size:

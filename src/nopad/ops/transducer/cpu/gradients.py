@@ -15,6 +15,7 @@ from nopad.cpu.packing import pack
 from nopad.cpu.runtime.call import Call, allocate, allocate_zeros, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, Team, poll, run, span, task_count, team_for
 from nopad.cpu.simd import flat, fma, lanes, load, load_two, store, where
+from nopad.ops.rows.cpu.indices import row_starts
 from nopad.ops.transducer.cpu.cells import (
     BLOCK,
     FIELDS,
@@ -35,7 +36,6 @@ from nopad.ops.transducer.cpu.joiner import (
     fill_logits,
     nanoseconds_per_cell,
     pack_output,
-    row_starts,
     rows_of,
     spread,
 )
@@ -95,11 +95,9 @@ def backward(
 ) -> None:
     flush_denormals(call)
     (classes, width), pieces = joiner.weight.shape, cut(call, batch, tape, _PIECE)
-    output, columns, stride = (
-        pack_output(call, joiner),
-        whole_panels(width, tape),
-        spread(width, tape),
-    )
+    output = pack_output(call, joiner)
+    columns = whole_panels(width, tape)
+    stride = spread(width, tape)
     panels, chunks = allocate(call, classes * columns, tape), (classes - 1) // _CHUNK + 1
     run(team_for(call, 0.3 * panels.size), _pack_chunk, chunks, joiner.weight, panels)
     zeros = Rows(allocate_zeros(call, columns, tape), output.bias.at, 0)
@@ -154,11 +152,9 @@ def _go_back(
     piece, slot, worker, batch = pieces[task.number], task.number, task.worker, given.batch
     grid, weight = grid_of(batch, piece[UTTERANCE]), given.weights[piece[UTTERANCE]]
     slots.weight.data[slot] = slots.bias[slot] = slots.predicted[slot, : grid.prefixes] = 0
-    first, last, room = (
-        piece[FIRST] * grid.prefixes,
-        piece[LAST] * grid.prefixes,
-        scratch.lists[worker],
-    )
+    first = piece[FIRST] * grid.prefixes
+    last = piece[LAST] * grid.prefixes
+    room = scratch.lists[worker]
     hidden, d_hidden = scratch.hidden.data[worker], scratch.d_hidden.data[worker]
     while first < last:
         count, first = list_cells(grid, first, last, given.tape, batch.least_share, room)
@@ -180,10 +176,8 @@ def _through_output(
     columns, needs_weight = whole_panels(width, tape), len(slots.weight.starts) > 0
     hidden, d_hidden = rows_of(scratch.hidden, worker, 0), rows_of(scratch.d_hidden, worker, 0)
     slopes, by_cell = scratch.slopes.data[worker], rows_of(scratch.slopes, worker, 0)
-    by_class, hidden_panels = (
-        Rows(by_cell.data, given.class_starts, 0),
-        scratch.hidden_panels[worker],
-    )
+    by_class = Rows(by_cell.data, given.class_starts, 0)
+    hidden_panels = scratch.hidden_panels[worker]
     if needs_weight:
         pack(hidden.data, 0, spread(width, tape), count, columns, hidden_panels, count)
     for first in range(0, classes, _CHUNK):

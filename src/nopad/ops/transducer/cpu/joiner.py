@@ -11,6 +11,7 @@ from nopad.cpu.runtime.call import Call, allocate, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, run, span, task_count, team_for
 from nopad.cpu.simd import flat, lanes, load_two, maximum, store
 from nopad.cpu.vecmath import tanh
+from nopad.ops.rows.cpu.indices import row_starts
 from nopad.ops.transducer.cpu.cells import (
     BLOCK,
     FIELDS,
@@ -47,14 +48,6 @@ class Blocks(NamedTuple):
 
     data: HostArray
     starts: HostArray
-
-
-@inline
-def row_starts(call: Call, rows: int, stride: int) -> HostArray:
-    starts = allocate(call, rows, np.int64)
-    for row in range(rows):
-        starts[row] = row * stride
-    return starts
 
 
 @inline
@@ -114,10 +107,11 @@ def fill_hidden(joiner: Joiner, grid: Grid, cells: HostArray, hidden: HostArray)
 @inline
 def fill_logits(output: Output, hidden: Rows, count: int, first: int, size: int, out: Rows) -> None:
     """Classes `first` to `first + size` of `count` cells. Both are whole panels."""
-    bias, panels = Rows(output.bias.data, output.bias.at, first), output.panels
-    multiply(
-        out, bias, hidden, 1, panels[first * output.depth :], count, output.depth, leading(size)
+    bias, panels = (
+        Rows(output.bias.data, output.bias.at, first),
+        output.panels[first * output.depth :],
     )
+    multiply(out, bias, hidden, 1, panels, count, output.depth, leading(size))
 
 
 @entry

@@ -115,10 +115,8 @@ def advance(
     rests, staying = zero, (zero, zero)
     for first in range(0, prefixes, PREFIXES):
         prefix, turn, row = first + lanes, first // PREFIXES % 2, first % tl.maximum(frames, 1)
-        staying, moving = (
-            (tl.where(prefix == 0, zero, -float("inf")), zero),
-            (zero - float("inf"), zero),
-        )
+        staying = tl.where(prefix == 0, zero, -float("inf")), zero
+        moving = zero - float("inf"), zero
         edge_in, edge_out = edges + 2 * turn * all_frames, edges + 2 * (1 - turn) * all_frames
         place, exists = _locate(-lanes, prefix, row, frames, prefixes)
         ahead = _read_cells(tape + place, exists, cells)
@@ -131,10 +129,8 @@ def advance(
             ahead = _read_cells(tape + next_place, next_exists, cells)
             edge = _read_pair(edge_in + step, all_frames, (first > 0) & (step < frames))
             reached = _log_sum(staying, _from_neighbour(moving, lanes - 1, edge, PREFIXES))
-            staying, moving = (
-                _either(exists, _add(reached, by_blank), staying),
-                _add(reached, by_label),
-            )
+            staying = _either(exists, _add(reached, by_blank), staying)
+            moving = _add(reached, by_label)
             _write_pair(
                 edge_out + step - lanes, all_frames, moving, exists & (lanes == PREFIXES - 1)
             )
@@ -179,16 +175,12 @@ def retreat(
         prefix, last_step = first + lanes, frames + tl.minimum(PREFIXES, prefixes - first) - 2
         # The probability of the rest of the path, over the total.
         rest = _either(prefix == prefixes - 1, loss, (zero - float("inf"), zero))
-        edge_in, edge_out = (
-            edges + 2 * (done % 2) * all_frames,
-            edges + 2 * (1 - done % 2) * all_frames,
-        )
+        edge_in = edges + 2 * (done % 2) * all_frames
+        edge_out = edges + 2 * (1 - done % 2) * all_frames
         row = (first + last_step) % tl.maximum(frames, 1)
         place, exists = _locate(last_step - lanes, prefix, row, frames, prefixes)
-        ahead, reached = (
-            _read_cells(tape + place, exists, cells),
-            _read_pair(trail + place, cells, exists),
-        )
+        ahead = _read_cells(tape + place, exists, cells)
+        reached = _read_pair(trail + place, cells, exists)
         for back in range(last_step + 1):
             step, row = last_step - back, tl.where(row > 0, row, frames) - 1
             by_blank, by_label = _moves(ahead)
