@@ -66,6 +66,39 @@ def test_lengths_may_change_without_fullgraph(layer):
     assert_same(compiled(x), torch.tanh(layer(2 * x)))
 
 
+def _in_place_product(x):
+    x @= torch.ones(8, 2)
+    return x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[~(x[..., 0] > 0)] * ~1,
+        lambda x: x[..., None] @ x[..., None, :],
+        _in_place_product,
+        lambda x: torch.cat((x, 2 * x), -1),
+        lambda x: torch.cat(tensors=(torch.ones(3, 1, 8), x), dim=1),
+        lambda x: torch.stack(x.chunk(2, -1), dim=2),
+    ],
+)
+def test_operators_and_tuples_stay_in_the_graph(function):
+    x = batch()
+    assert_same(torch.compile(function, fullgraph=True, backend="eager")(x), function(x))
+
+
+@pytest.mark.parametrize("spelling", ["~x", "x @ x", "torch.cat((x, x), -1)"])
+def test_so_they_do_as_the_first_thing_that_a_process_compiles(spelling, run_python):
+    code = f"""
+import torch
+from nopad import Ragged
+x = Ragged.from_lengths(torch.arange(12).view(3, 2, 2), [2, 1])
+function = lambda x: {spelling}
+print(torch.compile(function, fullgraph=True, backend="eager")(x).tolist() == function(x).tolist())
+"""
+    assert run_python("-c", code).strip() == "True"
+
+
 def test_a_tensor_takes_ragged_ids_in_a_graph():
     def look_up(x):
         return torch.eye(8)[x.argmax(-1)]

@@ -107,13 +107,10 @@ def test_what_the_compiler_reorders_or_cannot_trace_is_still_right():
 
 
 @pytest.mark.parametrize("product", [lambda x: MATRIX @ x, lambda x: MATRIX.matmul(x)])
-def test_the_compiler_keeps_the_order_of_a_product(product, monkeypatch):
+def test_the_compiler_keeps_the_order_of_a_product(product):
     torch.compiler.reset()
-    reflected = torch._dynamo.variables.builtin.BUILTIN_TO_TENSOR_RFN_MAP
-    monkeypatch.delitem(reflected, operator.matmul, raising=False)  # as in a new process
     allowed = torch.compile(lambda x: x @ MATRIX, fullgraph=True, backend="eager")
     assert torch.equal(allowed(batch()).values, batch().values @ MATRIX)
-    del reflected[operator.matmul]
     with pytest.raises(ValueError, match="must come first"):
         torch.compile(product, backend="eager")(batch())
 

@@ -11,7 +11,6 @@ from nopad.array.rules import Function, elementwise, matmul
 from nopad.array.table import NUMPY_RULES, RULES, apply
 from nopad.tensors.arrays import ArrayT, is_torch
 from nopad.tensors.ragged import Ragged
-from nopad.torch_bridge.forms import keep_order_of_matmul
 
 _RaggedT = TypeVar("_RaggedT")
 _SEQUENCE_ITEM_SLOT = 44  # Py_sq_item, in CPython's stable interface
@@ -123,17 +122,9 @@ class ArrayProtocols(ArrayMembers[ArrayT]):
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         op = f"{function.__name__}"  # Dynamo traces only this spelling
-        if "matmul" in op or op not in RULES:
-            op, function, args = _respelled(op, function, args)
+        if op not in RULES:
+            op = op[2:-2] if op.startswith("__") else op.removeprefix("special_")
         return apply(RULES.get(op), op, function, args, kwargs or {})
-
-
-def _respelled(op: str, function: Function, args: Any) -> tuple[str, Function, Any]:
-    if "matmul" in op:
-        keep_order_of_matmul()
-    if op == "__rmatmul__":
-        return "matmul", operator.matmul, args[::-1]
-    return op[2:-2] if op.startswith("__") else op.removeprefix("special_"), function, args
 
 
 def _be_no_sequence(kind: type) -> None:

@@ -154,12 +154,6 @@ def is_symbol(value: object) -> bool:
     return torch is not None and isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool))
 
 
-def keep_order_of_matmul() -> None:
-    """For `__torch_function__`: Dynamo would pass `a @ tensor` on as `tensor @ a`."""
-    if sys.modules["torch"].compiler.is_dynamo_compiling():
-        bridge.internals.keep_order_of_matmul()
-
-
 def as_size(count: Any) -> Any:
     """A scalar tensor as a size that a trace follows."""
     return count if is_jit_tracing() else count.item()

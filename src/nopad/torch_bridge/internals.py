@@ -5,6 +5,7 @@ Where a release lacks one, the default beside it takes torch's public way, which
 
 import contextlib
 import operator
+import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -30,6 +31,11 @@ def _maybe(*_: object) -> bool:
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_UNTRACED_OPERATORS = {
+    operator.invert: "__invert__",
+    operator.matmul: "__matmul__",
+    operator.imatmul: "__matmul__",
+}
 _onnx_translations: dict[Any, list[Any]] = {}
 _GLOBAL_HOOKS = _find("nn.modules.module._global_backward_hooks")
 _GLOBAL_PRE_HOOKS = _find("nn.modules.module._global_backward_pre_hooks")
@@ -230,28 +236,65 @@ def wrap_function_apply(wrapper: Callable[..., Any]) -> None:
     between.apply = classmethod(apply)
 
 
-def apply_between_graphs(picks: Callable[[type], bool], reason: str) -> None:
-    """Have Dynamo leave out each `autograd.Function` with an argument of a type that it `picks`.
+def teach_dynamo(kind: type, reason: str) -> None:
+    """Wrap the three steps in which Dynamo would mistake an instance of `kind`, or give up.
 
-    It sees no gradient there, and would trace only `forward`. This runs in the first trace, which
-    may have passed such a call, and starts over.
+    This runs in the first trace, which may have passed such a step, and starts over.
     """
-    kind = _find("_dynamo.variables.misc.AutogradFunctionVariable")
-    own, trace = getattr(kind, "call_apply", None), _find("_guards.TracingContext.try_get")
-    if own is None or trace is None or own.__module__ == __name__:
-        return
 
-    def call_apply(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        for arg in (*args, *kwargs.values()):
-            with contextlib.suppress(NotImplementedError):  # its type is unknown
-                if torch.is_grad_enabled() and picks(arg.python_type()):
-                    texts: Any = {"gb_type": reason, "context": "", "explanation": reason}
-                    torch._dynamo.exc.unimplemented(**texts, hints=[])
+    def is_ours(arg: Any) -> bool:
+        try:
+            return issubclass(arg.python_type(), kind)
+        except NotImplementedError:  # its type is unknown
+            return False
+
+    def call_apply(own: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        """It would see no gradient for an `autograd.Function`, and trace only `forward`."""
+        if torch.is_grad_enabled() and any(map(is_ours, (*args, *kwargs.values()))):
+            torch._dynamo.exc.unimplemented(
+                gb_type=reason, context="", explanation=reason, hints=[]
+            )
         return own(self, tx, args, kwargs)
 
-    kind.call_apply = call_apply
-    if trace() is not None:
+    def call_function(own: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        """It looks for no method for `~` and `@`, and would pass `a @ t` on as `t @ a`."""
+        if self.fn in _UNTRACED_OPERATORS and is_ours(args[0]):
+            return args[0].call_method(tx, _UNTRACED_OPERATORS[self.fn], list(args[1:]), kwargs)
+        return own(self, tx, args, kwargs)
+
+    def flatten(own: Any, args: Any) -> list[Any]:
+        """It looks for `__torch_function__` in lists, but not in tuples."""
+        leaves, tuple_type = own(args), torch._dynamo.variables.TupleVariable
+        tuples = [it for it in leaves if it.is_realized() and isinstance(it, tuple_type)]
+        return leaves + [item for it in tuples for item in it.items if is_ours(item)]
+
+    are_new = [
+        _wrap("_dynamo.variables.misc.AutogradFunctionVariable", "call_apply", call_apply),
+        _wrap("_dynamo.variables.builtin.BuiltinVariable", "call_function", call_function),
+        _wrap("_dynamo.variables.torch_function", "_flatten_vts", flatten),
+    ]
+    if any(are_new) and _find("_guards.TracingContext.try_get", bool)():
         raise torch._dynamo.exc.RestartAnalysis(restart_reason=reason)
+
+
+def _wrap(owner: str, name: str, wrapper: Callable[..., Any]) -> bool:
+    """Put `wrapper(own, ...)` in a function's place, unless it is missing or that has been done."""
+    if (own := _find(f"{owner}.{name}")) is None or own.__module__ == __name__:
+        return False
+    setattr(_find(owner), name, lambda *args, **kwargs: wrapper(own, *args, **kwargs))
+    return True
+
+
+class DynamoSign:
+    """A dataclass's `__dataclass_params__`, which Dynamo reads as soon as it meets an instance."""
+
+    def __init__(self, params: object) -> None:
+        self._params = params
+
+    def __get__(self, item: object, _: type) -> object:
+        if item is not None and sys._getframe(1).f_globals.get("__name__") == "torch._dynamo.utils":
+            import nopad.torch_bridge.compiling  # noqa: F401
+        return self._params
 
 
 def watch_data_parallel(see: Callable[[object], None]) -> None:
@@ -278,28 +321,7 @@ def assert_in_graph(holds: Tensor, message: str) -> None:
 
 
 def assume_equal(size: Any, other: Any) -> None:
-    """Tell the compiler that two sizes agree, where both depend on contents."""
-    if torch.compiler.is_compiling():
-        torch._check(size == other)
-
-
-def keep_order_of_matmul() -> None:
-    """Have Dynamo pass `a @ tensor` on as `tensor.__rmatmul__(a)`, as it does other operators.
-
-    Left alone, it passes `tensor.matmul(a)`, the same as for `tensor @ a`. This runs during a
-    trace, since loading Dynamo takes seconds. The first trace has lost the order, and starts over,
-    so the way here must be the same for either order.
-    """
-    from torch._dynamo.exc import RestartAnalysis
-    from torch._dynamo.variables.builtin import BUILTIN_TO_TENSOR_RFN_MAP as REFLECTED
-
-    if operator.matmul not in REFLECTED:
-        REFLECTED[operator.matmul] = REFLECTED[operator.imatmul] = Tensor.__rmatmul__
-        raise RestartAnalysis(restart_reason="the operands of @ may have been swapped")
-
-
-# Dynamo then runs it instead of tracing it. `assume_constant_result` would load Dynamo to say so.
-keep_order_of_matmul._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    torch._check(size == other)
 
 
 def ragged_axis(nested: Any) -> int:

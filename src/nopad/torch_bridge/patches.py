@@ -25,13 +25,14 @@ def install(ragged: type) -> None:
     """Apply each patch for which this release of torch has the names."""
     global _Ragged, _is_ragged
     _Ragged, _is_ragged = ragged, ragged.__instancecheck__
+    _Ragged.__dataclass_params__ = internals.DynamoSign(_Ragged.__dataclass_params__)
     internals.wrap_function_apply(_apply)
     internals.watch_data_parallel(_refuse_data_parallel)
 
 
 def install_in_compiler() -> None:
     reason = f"An autograd.Function takes a Ragged only between graphs. {_REMEDY}"
-    internals.apply_between_graphs(lambda kind: issubclass(kind, _Ragged), reason)
+    internals.teach_dynamo(_Ragged, reason)
 
 
 @internals.never_compiled
