@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nopad.cpu import amx
 from nopad.cpu.compiler import target
 from nopad.cpu.compiler.tracing import (
     Buffer,
@@ -182,13 +183,14 @@ def multiply(
 
     Args:
         c, start: They may be the same, and all rows of `start` may be one.
-        a: `rows` by `depth`, with `a_step` elements between neighbours in a row.
+        a: `rows` by `depth`, with `a_step` elements between neighbours in a row. Only floats may
+            have gaps there. Rows of bfloat16 must be evenly spaced.
         b: Flat panels, each `depth` rows of one panel's width. Both are words of one of the
             `formats`, which `depth` counts.
     """
     width = PANEL_VECTORS * lanes(b)
     per_block = (columns.last - columns.first) // width
-    if rows == 0 or per_block == 0:
+    if rows == 0 or per_block == 0 or amx.tried(c, start, a, b, rows, depth, columns):
         return
     # Even heights: 8 rows are 4 + 4, since a tile of 2 would wait on its own sums.
     spans = _spans_for(b)

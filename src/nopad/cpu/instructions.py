@@ -72,6 +72,10 @@ def dot_bfloat16_pairs(a: Value, b: Value, sums: Value) -> Value:
     return Value(sums.kind, call_llvm(name, sums.code.type, sums.code, *operands))
 
 
+def has_amx() -> bool:
+    return target.VECTOR_BITS == 512 and target.has("amx-int8") and target.has("amx-bf16")
+
+
 HAS_SIGNED_BYTES = target.IS_ARM
 """Whether both operands of a product of bytes are signed. On x86 the left one is unsigned."""
 

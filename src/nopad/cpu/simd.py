@@ -173,10 +173,10 @@ def gather(array: Any, base: Any, indices: Any, at: Any, like: Any) -> Vector:
 
 
 @traced
-def prefetch(array: Any, at: Any) -> None:
-    """Start loading a cache line. `at` may be out of bounds."""
+def prefetch(array: Any, at: Any, level: int = 1) -> None:
+    """Start loading a line into that level of the cache. `at` may be out of bounds."""
     address = builder().bitcast(array.pointer(at, 0), ir.IntType(8).as_pointer())
-    call_llvm("llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))
+    call_llvm("llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(4 - level), _I32(1))
 
 
 @traced

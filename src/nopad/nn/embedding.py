@@ -36,8 +36,8 @@ class Embedding(Layer, torch.nn.Embedding):
 
     def forward(self, input: Batch) -> Batch:
         # Only torch can keep a nested tensor's ragged axis, or be the root of an fx trace.
-        table, frozen_row, is_ragged = self.weight, self.padding_idx, isinstance(input, Ragged)
-        is_theirs = not is_ragged and (
+        table, frozen_row = self.weight, self.padding_idx
+        is_theirs = not isinstance(input, Ragged) and (
             isinstance(input, Proxy) or getattr(input, "is_nested", False)
         )
         if is_theirs or (type(table) is not Parameter and self._is_expanded(input)):
@@ -47,7 +47,7 @@ class Embedding(Layer, torch.nn.Embedding):
         if frozen_row is not None and frozen_row < 0:  # set after construction
             frozen_row += self.num_embeddings
         rows = _look_up(table, input, self.sparse, frozen_row, self.scale_grad_by_freq)
-        return with_result(input, rows) if is_ragged else rows
+        return with_result(input, rows) if isinstance(input, Ragged) else rows
 
     if TYPE_CHECKING:
         __call__ = forward

@@ -89,7 +89,7 @@ class _Exchange(NamedTuple):
 @uncompiled
 def lender(has_torch: bool) -> Lend:
     capsule, *of_torch = bridge.eager.find_exchange() if has_torch else [None]
-    new_array = py.table_in(multiarray._ARRAY_API)[_NEW_ARRAY]  # type: ignore[attr-defined]
+    new_array = py.table_in(multiarray._ARRAY_API)[_NEW_ARRAY]
     dtypes = np.full((max(_DLPACK_DTYPES) + 1, 9), -1, np.int64)
     for code, names in _DLPACK_DTYPES.items():
         for dtype in map(np.dtype, names.split()):

@@ -35,6 +35,7 @@ from nopad.tensors.levels import (
 from nopad.tensors.shape import Shape
 from nopad.torch_bridge import BEFORE_COMPILING
 from nopad.torch_bridge.forms import (
+    announce_to_dynamo,
     followed,
     refuse_jit_trace,
     uncompiled,
@@ -395,6 +396,7 @@ def _register_with_torch() -> None:
 
     register_container(Ragged, "nopad.Ragged", ("values", "lod"), build)
     patches.install(Ragged)
+    announce_to_dynamo(Ragged)
 
 
 def _unchecked(values: Any, lod: tuple[Any, ...]) -> Ragged:

@@ -154,6 +154,21 @@ def is_symbol(value: object) -> bool:
     return torch is not None and isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool))
 
 
+def announce_to_dynamo(kind: Any) -> None:
+    """Load `compiling` as soon as Dynamo meets an instance of a dataclass, ahead of any call."""
+    kind.__dataclass_params__ = _ReadByDynamo(kind.__dataclass_params__)
+
+
+class _ReadByDynamo:
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __get__(self, item: object, _: type) -> object:
+        if item is not None and bridge.internals.is_dynamo_sorting(sys._getframe(1)):
+            import nopad.torch_bridge.compiling  # noqa: F401
+        return self._value
+
+
 def as_size(count: Any) -> Any:
     """A scalar tensor as a size that a trace follows."""
     return count if is_jit_tracing() else count.item()

@@ -5,9 +5,9 @@ Where a release lacks one, the default beside it takes torch's public way, which
 
 import contextlib
 import operator
-import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -285,16 +285,9 @@ def _wrap(owner: str, name: str, wrapper: Callable[..., Any]) -> bool:
     return True
 
 
-class DynamoSign:
-    """A dataclass's `__dataclass_params__`, which Dynamo reads as soon as it meets an instance."""
-
-    def __init__(self, params: object) -> None:
-        self._params = params
-
-    def __get__(self, item: object, _: type) -> object:
-        if item is not None and sys._getframe(1).f_globals.get("__name__") == "torch._dynamo.utils":
-            import nopad.torch_bridge.compiling  # noqa: F401
-        return self._params
+def is_dynamo_sorting(frame: FrameType) -> bool:
+    """Whether this is where Dynamo tells the kinds of objects apart."""
+    return frame.f_globals.get("__name__") == "torch._dynamo.utils"
 
 
 def watch_data_parallel(see: Callable[[object], None]) -> None:

@@ -25,7 +25,6 @@ def install(ragged: type) -> None:
     """Apply each patch for which this release of torch has the names."""
     global _Ragged, _is_ragged
     _Ragged, _is_ragged = ragged, ragged.__instancecheck__
-    _Ragged.__dataclass_params__ = internals.DynamoSign(_Ragged.__dataclass_params__)
     internals.wrap_function_apply(_apply)
     internals.watch_data_parallel(_refuse_data_parallel)
 

@@ -20,14 +20,16 @@ from tests.table import as_torch, assert_same_bits, gradients
 
 @entry
 def _make(call, costs, offsets, order, bounds):
-    made = plan.make_plan(call, costs, offsets, order)[1]
+    made = plan.make_plan(call, costs, offsets)[1]
+    for place in range(len(order)):
+        order[place] = made.order[place]
     for group in range(1 + len(made.boards) // costs.directions):
         bounds[group] = made.bounds[group]
     return len(made.boards), made.crew, made.slices
 
 
 def _plan_for(costs, lengths):
-    order, bounds = np.argsort(-np.array(lengths)), np.zeros(len(lengths) + 1, np.int64)
+    order, bounds = np.zeros(len(lengths), np.int64), np.zeros(len(lengths) + 1, np.int64)
     runs, crew, slices = _make(costs, np.cumsum([0, *lengths]), order, bounds)
     bounds = bounds[: 1 + runs // costs.directions]
     return SimpleNamespace(order=order, bounds=bounds, runs=runs, crew=crew, slices=slices)

@@ -1,9 +1,11 @@
 """The processor that kernels are compiled for. `instructions` has what is spelled for it alone."""
 
 import ctypes
+import functools
 import os
 import re
 import sys
+from itertools import accumulate
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -51,8 +53,20 @@ answers: set[str] = set()
 """What `has` has said, as "+feature" or "-feature". Cached code is only for those who agree."""
 
 
+@functools.cache
+def _may_use_amx() -> bool:
+    """Linux wants to be asked, as every signal's frame then grows. Other systems are untried."""
+    arch_prctl, request, tile_data = 158, 0x1023, 18
+    allows = sys.platform == "linux" and not ctypes.CDLL(None).syscall(
+        arch_prctl, request, tile_data
+    )
+    return allows or _FEATURES is not None  # the code may be for another machine
+
+
 def has(feature: str) -> bool:
     present = f"+{feature}" in CPU_FEATURES.split(",")
+    if present and feature.startswith("amx"):
+        present = _may_use_amx()
     answers.add(f"{'+' if present else '-'}{feature}")
     return present
 
@@ -71,13 +85,11 @@ VECTOR_REGISTERS = 32 if VECTOR_BITS == 512 or IS_ARM else 16
 _V2 = "+cx16,+popcnt,+sahf,+sse3,+sse4.1,+sse4.2,+ssse3"
 _V3 = f"{_V2},+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt,+movbe,+xsave"
 _V4 = f"{_V3},+avx512bw,+avx512cd,+avx512dq,+avx512f,+avx512vl"
+_V4_EXTRAS = ",+avx512vnni", ",+avx512bf16", ",+amx-tile,+amx-int8,+amx-bf16"
 _X86_LEVELS = {
     128: [Processor("x86-64-v2", _V2)],
     256: [Processor("x86-64-v3", _V3 + more) for more in ("", ",+avxvnni")],
-    512: [
-        Processor("x86-64-v4", _V4 + more)
-        for more in ("", ",+avx512vnni", ",+avx512vnni,+avx512bf16")
-    ],
+    512: [Processor("x86-64-v4", features) for features in accumulate([_V4, *_V4_EXTRAS])],
 }
 _OTHER_FEATURES = ["", "+dotprod", "+dotprod,+bf16"] if IS_ARM else [""]
 _OTHER_LEVELS = {128: [Processor("generic", features) for features in _OTHER_FEATURES]}

@@ -394,6 +394,6 @@ def traced(function: Function) -> Function:
 
 
 @traced
-def on_stack(count: Any) -> Buffer:
+def on_stack(count: Any) -> Any:
     """Words that last until the function being written returns."""
     return Buffer(types.int64, builder().alloca(ir.IntType(64), count.code), [count])

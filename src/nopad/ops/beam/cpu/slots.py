@@ -117,7 +117,7 @@ def _carve(room: Any, marks: Any, width: Any, sizes: Any) -> Beam:
 def with_fixed_columns(beam: Beam) -> Beam:
     """The same beam. A routine gets all sizes at run time, and would multiply at each access."""
 
-    def fixed(table: Any, columns: int) -> Buffer:
+    def fixed(table: Any, columns: int) -> Any:
         return Buffer(table.dtype, table.data, (table.shape[0], columns))
 
     places, sums, *rest = beam.readings
