@@ -41,7 +41,7 @@ class Embedding(Layer, torch.nn.Embedding):
             isinstance(input, Proxy) or getattr(input, "is_nested", False)
         )
         if is_theirs or (type(table) is not Parameter and self._is_expanded(input)):
-            return super().forward(input)  # type: ignore[arg-type]
+            return super().forward(input)  # type: ignore[arg-type, return-value]
         if self.max_norm is not None:
             table = with_max_norm(table, input, self.max_norm, self.norm_type, "embedding")
         if frozen_row is not None and frozen_row < 0:  # set after construction
