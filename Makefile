@@ -9,7 +9,8 @@ demo: .venv/has-demo
 
 # The processes share the cores, so their idle threads must not spin.
 test: .venv/has-dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 \
+		--dist loadgroup --no-loadscope-reorder
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -40,6 +40,22 @@ def pytest_configure(config):
     config.option.doctest_ignore_import_errors = not (HAS_TORCH and find_spec("triton"))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One process runs each file, and the slow ones go first, so that all processes end together.
+
+    The GPU's tests stay together, as their last compiles the launches of all the others.
+    """
+
+    def group_of(item):
+        return "gpu" if item.path.parent.name == "gpu" else item.nodeid.partition("::")[0]
+
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    slow = ("gpu", "tests/test_fuzz.py")
+    items.sort(key=lambda item: (group_of(item) not in slow, item.path.name == "test_compiles.py"))
+
+
 @pytest.fixture(autouse=True)
 def _seed_torch():
     if HAS_TORCH:

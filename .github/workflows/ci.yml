@@ -55,7 +55,7 @@ jobs:
       - run: python -m pip install uv
       - run: uv pip install --system --torch-backend cpu -c constraints.txt -e ".[dev]"
       - run: nopad info
-      - run: pytest -q -rs --numprocesses auto --maxprocesses 4 --dist loadfile
+      - run: pytest -q -rs --numprocesses auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
 
   # Keeps `make arm` working for those who have no Arm machine.
   emulated:

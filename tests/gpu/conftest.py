@@ -5,11 +5,6 @@ from tests.gpu import launches
 from tests.gpu.interpreter import faster_interpreter  # noqa: F401
 
 
-def pytest_collection_modifyitems(items):
-    """Compile last, so that the launches of every other test are compiled too."""
-    items.sort(key=lambda item: item.path.name == "test_compiles.py")
-
-
 @pytest.fixture(autouse=True)
 def _record_launches(faster_interpreter):  # noqa: F811
     with launches.recording():
