@@ -102,9 +102,9 @@ def test_one_module_has_the_private_names_of_numba():
     ]
 
 
-def test_one_module_names_instructions():
+def test_two_modules_name_instructions():
     naming = [name for name, text in SOURCES.items() if re.search(r"llvm\.(x86|aarch64)", text)]
-    assert naming == ["cpu.instructions"]
+    assert sorted(naming) == ["cpu.amx", "cpu.instructions"]
 
 
 def test_import_loads_nothing_heavy(run_python):

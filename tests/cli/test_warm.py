@@ -86,6 +86,13 @@ def test_code_for_a_wider_processor_is_compiled_but_never_loaded(run_python, tmp
     assert "compiling" in run_python("-c", USE, NOPAD_CACHE_DIR=tmp_path, **without_avx)
 
 
+@pytest.mark.skipif("+amx-tile" not in target.CPU_FEATURES, reason="needs AMX")
+def test_what_only_this_processor_calls_is_not_compiled_for_another(run_python, tmp_path):
+    linear = "nopad.FrozenLinear(make.floats(3, 5), precision='bfloat16')(make.floats(9, 5))"
+    code = WARM_ONE_SAMPLE.replace("nopad.take(make.floats(7), make.ids())", linear)
+    assert "x86-64-v2" in run_python("-c", code, "nehalem", NOPAD_CACHE_DIR=tmp_path)
+
+
 @x86_only
 @pytest.mark.parametrize(
     ("name", "bits"), [("sandybridge", 128), ("znver3", 256), ("skylake-avx512", 512)]

@@ -86,7 +86,7 @@ def test_it_compiles_on_any_x86(run_python):
 @pytest.mark.skipif(
     sys.platform != "linux" or "+amx-tile" not in target.CPU_FEATURES, reason="needs AMX"
 )
-def test_a_process_that_linux_denies_it_leaves_its_cached_kernels_alone(run_python):
+def test_a_process_that_linux_denies_it_runs_no_cached_kernel_that_uses_it(run_python):
     code = """if True:
         import ctypes, sys
         import numpy as np, nopad

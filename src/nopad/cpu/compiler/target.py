@@ -60,7 +60,7 @@ def _may_use_amx() -> bool:
     allows = sys.platform == "linux" and not ctypes.CDLL(None).syscall(
         arch_prctl, request, tile_data
     )
-    return allows or _FEATURES is not None  # the code may be for another machine
+    return allows or "+amx-tile" not in host_features()  # then the code is for another machine
 
 
 def has(feature: str) -> bool:

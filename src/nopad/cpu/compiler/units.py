@@ -127,7 +127,12 @@ class Unit:
             return module
 
     def version(self, signature: Signature) -> int:
-        """The address of the code: from memory, from the disk, or newly compiled."""
+        """The address of the code, for Python. What that calls may differ between processors."""
+        self.versions[signature] = self._address(signature)
+        return self.versions[signature]
+
+    def _address(self, signature: Signature) -> int:
+        """From memory, from the disk, or newly compiled."""
         with compiler_lock, _deferring_ctrl_c():
             symbol = self.symbol(signature)
             if not _load(symbol):
@@ -137,11 +142,10 @@ class Unit:
                 module, assumes = self.build(signature), sorted(target.answers)
                 needs = [name for name in linker.needed_by(module) if name in _routines]
                 for routine, kinds in map(_routines.__getitem__, needs):
-                    routine.version(kinds)
+                    routine._address(kinds)
                 compiled = cache.Compiled(needs, assumes, linker.machine_code(module))
                 cache.save(cache.paths_for(symbol)[0], compiled)
                 _addresses[symbol] = linker.load(compiled.code, symbol)
-            self.versions[signature] = _addresses[symbol]
             return _addresses[symbol]
 
 

@@ -107,10 +107,8 @@ def fill_hidden(joiner: Joiner, grid: Grid, cells: HostArray, hidden: HostArray)
 @inline
 def fill_logits(output: Output, hidden: Rows, count: int, first: int, size: int, out: Rows) -> None:
     """Classes `first` to `first + size` of `count` cells. Both are whole panels."""
-    bias, panels = (
-        Rows(output.bias.data, output.bias.at, first),
-        output.panels[first * output.depth :],
-    )
+    bias = Rows(output.bias.data, output.bias.at, first)
+    panels = output.panels[first * output.depth :]
     multiply(out, bias, hidden, 1, panels, count, output.depth, leading(size))
 
 
