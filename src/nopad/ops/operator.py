@@ -1,7 +1,6 @@
 """`Operator`: one record of an operator's parts, and the one place that picks among them."""
 
 import pkgutil
-import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from nopad.cpu.compiler.target import VECTOR_BITS
 from nopad.gpu import routing
 from nopad.gpu.support import runs_triton
 from nopad.ops.lending import lender
-from nopad.tensors.arrays import check_room, dtype_name, to_host, to_torch
+from nopad.tensors.arrays import check_room, dtype_name, namespace, to_host, to_torch
 from nopad.tensors.ragged import Ragged, shape_of
 from nopad.tensors.shape import Shape
 
@@ -151,7 +150,7 @@ class Operator:
             lead = tensors[self.lead]
             # NumPy lacks these, and converting a whole table would cost far more than a look-up.
             if self.copies and dtype_name(lead).startswith(("bfloat16", "complex32", "float8")):
-                bits = lead.detach().view(getattr(sys.modules["torch"], f"int{8 * lead.itemsize}"))
+                bits = lead.detach().view(getattr(namespace(lead), f"int{8 * lead.itemsize}"))
                 return self.run(args, [bits, *tensors[1:]]).view(lead.dtype).detach()
             if self.gpu is not None and routing.on_gpu(lead):
                 return self.gpu(*self.with_arrays(args, self._dense(tensors)))

@@ -1,7 +1,6 @@
 """Prepared calls: the way from a public function to the CPU back end, settled once per kind."""
 
 import inspect
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from operator import is_, itemgetter
 from typing import Any, NamedTuple, TypeVar
@@ -126,7 +125,7 @@ def once_per_kind(
 
 def _parts_and_kind(given: Sequence[Any]) -> list[Any]:
     """A call that a tool must see has no kind."""
-    if sys.modules.get("torch") is None:
+    if bridge.modules.get("torch") is None:
         return lender(False)(given)
     return [None] if bridge.eager.is_watched() or routing.interpreted else lender(True)(given)
 

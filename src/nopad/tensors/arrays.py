@@ -4,7 +4,6 @@ Torch is never imported here: a tensor can only arrive once the caller has loade
 """
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeGuard, TypeVar
 
@@ -55,13 +54,13 @@ _COMMON_DTYPES = {np.dtype(name): name for name in ("float32", "float64", "int32
 def is_torch(value: object) -> "TypeGuard[Any]":
     if type(value) is np.ndarray:
         return False
-    torch = sys.modules.get("torch")
+    torch = bridge.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
 def namespace(array: Array) -> Any:
     """The `torch` or `numpy` module, for the functions that both spell alike."""
-    return sys.modules["torch"] if is_torch(array) else np
+    return bridge.modules["torch"] if is_torch(array) else np
 
 
 def dtype_name(array: Array) -> str:
@@ -73,7 +72,7 @@ def dtype_name(array: Array) -> str:
 def astype(array: Any, dtype: str) -> Any:
     """Convert by dtype name; free when nothing changes, and differentiable."""
     if is_torch(array):
-        wanted = getattr(sys.modules["torch"], dtype)
+        wanted = getattr(bridge.modules["torch"], dtype)
         if array.dtype != wanted:
             check_room(array.shape, array, wanted.itemsize)
             array = array.to(wanted)
@@ -129,12 +128,12 @@ def full(shape: Sequence[int], value: float, model: Array) -> Any:
 
 def empty(shape: Sequence[int], model: Any, dtype: str) -> Any:
     """For shape rules: a tensor beside `model`, with another dtype."""
-    return model.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+    return model.new_empty(shape, dtype=getattr(bridge.modules["torch"], dtype))
 
 
 def unknown_size() -> Any:
     """For shape rules: a size that depends on contents."""
-    return sys.modules["torch"].library.get_ctx().new_dynamic_size()
+    return bridge.modules["torch"].library.get_ctx().new_dynamic_size()
 
 
 def concatenate(parts: Sequence[Any]) -> Any:

@@ -5,12 +5,12 @@ the registered operator.
 """
 
 import operator
-import sys
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
+from nopad import torch_bridge as bridge
 from nopad.tensors.arrays import Array, ArrayT, HostArray, astype, dtype_name, is_torch, like
 
 WORKING_DTYPES = {
@@ -27,7 +27,7 @@ _INT64, _FLOAT32, _FLOAT64 = map(np.dtype, ("int64", "float32", "float64"))
 def as_array(op: str, name: str, value: Any) -> Any:
     """Return a dense tensor as it is, and anything else as a numeric NumPy array."""
     if type(value) is not np.ndarray:
-        torch = sys.modules.get("torch")
+        torch = bridge.modules.get("torch")
         if torch is not None and isinstance(value, torch.Tensor):
             if value.layout != torch.strided or value.is_nested:
                 raise TypeError(
@@ -44,7 +44,7 @@ def as_array(op: str, name: str, value: Any) -> Any:
 def _convert(op: str, name: str, value: Any) -> HostArray:
     if isinstance(value, np.ndarray) and hasattr(value, "mask"):
         raise TypeError(f"{op}: {name} is a masked array, whose mask would be lost. Fill it first.")
-    if (fx := sys.modules.get("torch.fx")) is not None and isinstance(value, fx.Proxy):
+    if (fx := bridge.modules.get("torch.fx")) is not None and isinstance(value, fx.Proxy):
         raise TypeError(
             f"{op}: torch.fx cannot trace into this call. Put it in a function under "
             "torch.fx.wrap, or use torch.export."
@@ -66,7 +66,7 @@ def _convert(op: str, name: str, value: Any) -> HostArray:
 def as_integers(op: str, name: str, value: Any) -> Any:
     """Return `value` as int64, keeping its kind and device."""
     array = as_array(op, name, value)
-    if array.dtype is (_INT64 if type(array) is np.ndarray else sys.modules["torch"].int64):
+    if array.dtype is (_INT64 if type(array) is np.ndarray else bridge.modules["torch"].int64):
         return array
     dtype = dtype_name(array)
     # An empty list has no dtype of its own, and NumPy calls it float64.
@@ -146,7 +146,7 @@ def in_dtype_of(result: ArrayT, lead: Array) -> ArrayT:
     dtype = dtype_name(lead)
     if dtype not in ("float16", "bfloat16"):
         return result
-    if is_torch(result) and sys.modules["torch"].is_autocast_enabled(result.device.type):
+    if is_torch(result) and bridge.modules["torch"].is_autocast_enabled(result.device.type):
         return result
     return astype(result, dtype)
 

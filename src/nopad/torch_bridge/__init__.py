@@ -4,10 +4,11 @@ It imports nothing else of nopad. `modes` and `forms` load without torch; the mo
 when they are first named, which even `torch.compile` does for real.
 """
 
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 if TYPE_CHECKING:
     from nopad.ops.operator import Operator
@@ -45,6 +46,9 @@ class Queue(Generic[_T]):
                 return
             self._take(item)
 
+
+modules: dict[str, Any] = sys.modules
+"""Where traced code looks for torch. Dynamo wraps every entry, so `compiling` leaves only a few."""
 
 OPERATORS: "Queue[Operator]" = Queue()
 BEFORE_COMPILING: Queue[Callable[[], None]] = Queue()

@@ -85,10 +85,10 @@ def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
     disabled: list[Callable[P, R]] = []
 
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if "torch._dynamo" not in sys.modules:
+        if "torch._dynamo" not in bridge.modules:
             return function(*args, **kwargs)
         if not disabled:
-            disabled.append(sys.modules["torch"].compiler.disable(function, reason=_REASON))
+            disabled.append(bridge.modules["torch"].compiler.disable(function, reason=_REASON))
         return disabled[0](*args, **kwargs)
 
     return _in_place_of(function, call)
@@ -120,7 +120,7 @@ def may_train(*arrays: object, later: bool = False) -> bool:
 
     With `later`, an exported program counts too, whose input may come to need a gradient.
     """
-    if (torch := sys.modules.get("torch")) is None:
+    if (torch := bridge.modules.get("torch")) is None:
         return False
     for array in arrays if torch.is_grad_enabled() else ():
         if getattr(array, "requires_grad", False):
@@ -150,7 +150,7 @@ def assume_equal(size: Any, other: Any) -> None:
 
 def is_symbol(value: object) -> bool:
     """Whether it stands for a number in an export."""
-    torch = sys.modules.get("torch")
+    torch = bridge.modules.get("torch")
     return torch is not None and isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool))
 
 
@@ -183,7 +183,7 @@ def followed(integers: Any, beside: object) -> Any:
     """Beside a traced tensor, which must not meet NumPy, turn a number or a list into a tensor."""
     if not isinstance(integers, (int, list, tuple)) or not is_traced(beside):
         return integers
-    torch = sys.modules["torch"]
+    torch = bridge.modules["torch"]
     if integers and not isinstance(integers, int) and is_jit_tracing():  # its sizes are tensors
         return torch.stack([torch.as_tensor(each, device="cpu") for each in integers])
     return torch.tensor(integers, device="cpu")

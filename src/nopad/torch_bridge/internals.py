@@ -7,6 +7,7 @@ import contextlib
 import operator
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from importlib import import_module
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -283,6 +284,11 @@ def _wrap(owner: str, name: str, wrapper: Callable[..., Any]) -> bool:
         return False
     setattr(_find(owner), name, lambda *args, **kwargs: wrapper(own, *args, **kwargs))
     return True
+
+
+def modules_of_compiler() -> dict[str, Any]:
+    """Those that nopad looks for. The compiler has loaded them all."""
+    return {it: import_module(it) for it in ("torch", "torch._dynamo", "torch.fx", "torch.onnx")}
 
 
 def is_dynamo_sorting(frame: FrameType) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from nopad import torch_bridge as bridge
 from nopad.tensors.arrays import Array, HostArray, astype, is_torch
 from nopad.tensors.checks import as_array
 from nopad.tensors.sparse.csr import Csr, check_coordinates, checked_csr, index_dtype
@@ -25,7 +26,7 @@ def is_sparse(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return False
     if is_torch(value):
-        return value.layout != sys.modules["torch"].strided and not value.is_nested
+        return value.layout != bridge.modules["torch"].strided and not value.is_nested
     return isinstance(value, RowSparse) or (
         hasattr(value, "tocsr") and "scipy.sparse" in sys.modules
     )
