@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import os
 import pickle
@@ -16,6 +17,8 @@ from nopad.cpu.runtime import call, threads
 from nopad.gpu import routing
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime would report its use
+
+gc.set_threshold(100_000)  # beside torch's million objects, the default takes a tenth of the time
 
 HAS_TORCH = find_spec("torch") is not None
 if HAS_TORCH:

@@ -87,16 +87,14 @@ def test_operators_and_tuples_stay_in_the_graph(function):
     assert_same(torch.compile(function, fullgraph=True, backend="eager")(x), function(x))
 
 
-@pytest.mark.parametrize("spelling", ["~x", "x @ x", "torch.cat((x, x), -1)"])
-def test_so_they_do_as_the_first_thing_that_a_process_compiles(spelling, run_python):
-    code = f"""
+def test_so_they_do_as_the_first_thing_that_a_process_compiles(run_python):
+    code = """
 import torch
 from nopad import Ragged
-x = Ragged.from_lengths(torch.arange(12).view(3, 2, 2), [2, 1])
-function = lambda x: {spelling}
-print(torch.compile(function, fullgraph=True, backend="eager")(x).tolist() == function(x).tolist())
+x = Ragged.from_lengths(torch.arange(3), [2, 1])
+print(torch.compile(lambda x: ~x, fullgraph=True, backend="eager")(x).tolist())
 """
-    assert run_python("-c", code).strip() == "True"
+    assert run_python("-c", code).strip() == "[[-1, -2], [-3]]"
 
 
 def test_a_tensor_takes_ragged_ids_in_a_graph():

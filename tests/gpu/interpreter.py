@@ -11,7 +11,7 @@ import torch
 def faster_interpreter():
     """Triton patches its language for each launch and each call, though once is enough.
 
-    It also prepares overflow checks that only its debug mode makes.
+    It also prepares overflow checks that only its debug mode makes, and a table for each dtype.
     """
     if torch.cuda.is_available():
         yield
@@ -25,9 +25,17 @@ def faster_interpreter():
             scopes[function.__module__] = patch_language(function)
         return lasting
 
+    find_dtype, dtypes = interpreter._get_np_dtype, {}
+
+    def find_dtype_once(kind):
+        if (name := kind.scalar.name) not in dtypes:
+            dtypes[name] = find_dtype(kind)
+        return dtypes[name]
+
     options = dataclasses.replace(builder.options, sanitize_overflow=False)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(interpreter, "_patch_lang", patch_once)
+        patch.setattr(interpreter, "_get_np_dtype", find_dtype_once)
         patch.setattr(builder, "options", options)
         yield
     for scope in reversed(scopes.values()):
