@@ -56,7 +56,7 @@ def contestants(name, models, threads):
         return theirs(torch.from_numpy(x)).logits.numpy()
 
     calls = {BASELINE: one_at_a_time(eager)}
-    for label, session in zip(models, onnx_sessions(theirs, threads), strict=True):
+    for label, session in zip(("float32", "int8"), onnx_sessions(theirs, threads), strict=True):
         calls[f"ONNX Runtime {label}"] = one_at_a_time(
             lambda x, s=session: s.run(None, {"x": x})[0]
         )
@@ -83,7 +83,7 @@ def main():
     nopad.set_num_threads(args.threads)
     torch.set_num_threads(args.threads)
 
-    precisions = {"float32": "full", "int8": "int8"}
+    precisions = {"float32": "full", "bfloat16": "bfloat16", "int8": "int8"}
     models = {key: Recognizer.load(args.model, precision=it) for key, it in precisions.items()}
     rate, labels = models["int8"].rate, models["int8"].labels
     waveforms = [np.concatenate([*read_blocks(path, rate)]) for path in paths[: args.files]]

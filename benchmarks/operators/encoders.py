@@ -18,7 +18,7 @@ from nopad import Ragged, sequence_pool
 from nopad.cpu.instructions import has_bfloat16_dot, has_byte_dot
 from nopad.models import Encoder
 
-MINILM, BERT = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased"
+MINILM, BERT = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-cased"
 _AS_ONNX = {MINILM: "Xenova/all-MiniLM-L6-v2"}
 _TOLERANCES = {"full": 1e-6, "bfloat16": 3e-4, "int8": 1e-2}  # on 1 less the least cosine
 
