@@ -4,7 +4,6 @@ import argparse
 from itertools import takewhile
 from pathlib import Path
 
-from benchmarks.report import HEADER
 from nopad.tensors.text import read_text
 
 _ROWS_PER_PANEL = 40
@@ -13,12 +12,13 @@ _TICKS = 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200
 
 def read_table(text):
     """Each row's name, peer and speed-up, but for those that compare nopad with itself."""
-    lines = text.partition(f"{HEADER}\n")[2].splitlines()
-    rows = ([cell.strip() for cell in line.split("|")] for line in takewhile(bool, lines))
+    lines = takewhile(bool, "".join(text.partition("| Row |")[1:]).splitlines())
+    names, *cells = [[cell.strip() for cell in line.split("|")] for line in lines] or [[]]
+    rows = [dict(zip(names, row, strict=False)) for row in cells]
     return [
-        (row[1], row[3], float(row[5][:-1]))
+        (row["Row"], row["Fastest peer"], float(row["Speed-up"][:-1]))
         for row in rows
-        if len(row) > 5 and row[5].endswith("x") and not row[3].startswith("nopad")
+        if row.get("Speed-up", "").endswith("x") and not row["Fastest peer"].startswith("nopad")
     ]
 
 
