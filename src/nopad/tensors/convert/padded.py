@@ -16,10 +16,9 @@ from nopad.tensors.arrays import (
 )
 from nopad.tensors.checks import as_array, as_int, as_integers, check_shape, first_outside
 from nopad.tensors.shape import Shape
-from nopad.torch_bridge.forms import NO_SUCH_ROW, as_size, provided, uncompiled, unless_exported
+from nopad.torch_bridge.forms import NO_SUCH_ROW, as_size, provided, unless_exported
 
 
-@uncompiled
 def unpad(padded: Any, lengths: Any) -> tuple[Array, Array]:
     """Return the rows within `lengths`, and their offsets."""
     op = "Ragged.from_padded"
