@@ -1,4 +1,4 @@
-"""Each other vector width, in a process of its own, on the SIMD layer and one LSTM."""
+"""Each vector width, in a process of its own, on the SIMD layer and one LSTM."""
 
 import pytest
 
@@ -19,7 +19,7 @@ def _variables(bits):
     return {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "NOPAD_VECTOR_BITS": ""}
 
 
-@pytest.mark.parametrize("bits", sorted(PROCESSORS.keys() - {target.VECTOR_BITS}))
+@pytest.mark.parametrize("bits", PROCESSORS)
 def test_results(bits, run_python):
     variables = _variables(bits)
     if not set(PROCESSORS[bits][1].split(",")) <= set(target.CPU_FEATURES.split(",")):

@@ -46,6 +46,5 @@ def test_every_kernel_is_launched(recorded):
 
 def test_every_launch_compiles(recorded, run_python, tmp_path):
     (tmp_path / "launches").write_bytes(pickle.dumps(recorded))
-    quickly = {"TRITON_INTERPRET": 0, "TRITON_DISABLE_LINE_INFO": 1, "DISABLE_PTXAS_OPT": 1}
-    output = run_python("-m", "tests.gpu.launches", tmp_path / "launches", **quickly)
+    output = run_python("-m", "tests.gpu.launches", tmp_path / "launches", TRITON_INTERPRET=0)
     assert output.split()[::2] == list(recorded)

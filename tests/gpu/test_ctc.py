@@ -73,7 +73,9 @@ def test_huge_scores_leave_the_gradient_finite(device, rng):
     logits[0][:, 1] = -1e6
     logits[1][:, 1:] = -3e38  # the loss overflows float32
     losses, gradient = outcome(logits, labels, device, "float32")
-    assert losses.tolist() == pytest.approx([1e6, np.inf], rel=1e-4)
+    in_float64 = outcome(logits[:1], labels[:1])[0].item()
+    assert 1e6 < in_float64 < 1e6 + 100
+    assert losses.tolist() == pytest.approx([in_float64, np.inf])
     assert gradient[0].isfinite().all()
     assert not gradient[1].any()
 
