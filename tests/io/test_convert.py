@@ -59,6 +59,14 @@ def test_version_1_keeps_opening_and_later_ones_ask_for_an_upgrade(load_bytes):
         load_bytes(stored(99))
 
 
+@pytest.mark.parametrize("group", [{"kind": "csr"}, {"kind": "ragged", "levels": 2**62}])
+def test_a_group_with_missing_parts_is_refused(load_bytes, group):
+    manifest = json.dumps({"version": 1, "groups": {"x": group}})
+    plain = {"x": np.ones(3), "x.lod0": np.array([0, 2, 3])}
+    with pytest.raises(FormatError, match="array 'x' lacks its parts"):
+        load_bytes(safetensors.numpy.save(plain, {"nopad": manifest}))
+
+
 def _assert_whole_or_refused(path):
     good, whole, refusals = path.read_bytes(), contents(load(path)), 0
     with path.open("r+b", buffering=0) as file:

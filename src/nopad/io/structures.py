@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nopad.io.loaded import Loaded
 from nopad.io.source import as_damage, byte_size
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.checks import check_shape, first_outside
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def csr(
-    what: str, data: HostArray, indices: HostArray, indptr: HostArray, shape: Sequence[int]
+    what: str, shape: Sequence[int], data: HostArray, indices: HostArray, indptr: HostArray
 ) -> "csr_array":
     from scipy.sparse import csr_array
 
@@ -36,7 +37,7 @@ def csr(
     return csr_array((data, indices.astype(index), indptr.astype(index)), tuple(shape))
 
 
-def row_sparse(what: str, data: HostArray, indices: HostArray, shape: Sequence[int]) -> RowSparse:
+def row_sparse(what: str, shape: Sequence[int], data: HostArray, indices: HostArray) -> RowSparse:
     if not shape:
         raise FormatError(f"{what} is row-sparse, but has no axes.")
     byte_size(data.dtype, shape, what)
@@ -59,6 +60,22 @@ def ragged(what: str, values: HostArray, lod: Sequence[HostArray]) -> Ragged:
     with as_damage(lead=""):
         check_lod(what, lod, len(values))
     return Ragged(values, *lod)
+
+
+def pop_sparse(what: str, kind: str, arrays: dict[str, HostArray], stem: str) -> Loaded:
+    """Assemble a "csr" or "row_sparse" array from the `arrays` named `stem` and a part's name."""
+    parts = ["data", "indices", "indptr"] if kind == "csr" else ["data", "indices"]
+    shape, *stored = pop_parts(what, arrays, [stem + part for part in ("shape", *parts)])
+    if shape.ndim != 1 or shape.dtype.kind != "i":
+        raise FormatError(f"the shape of {what} is not a vector of integers.")
+    build = csr if kind == "csr" else row_sparse
+    return build(what, shape.tolist(), *stored)
+
+
+def pop_parts(what: str, arrays: dict[str, HostArray], names: list[str]) -> list[HostArray]:
+    if missing := [name for name in names if name not in arrays]:
+        raise FormatError(f"{what} lacks its parts {missing}.")
+    return [arrays.pop(name) for name in names]
 
 
 def _as_indices(what: str, array: HostArray) -> HostArray:

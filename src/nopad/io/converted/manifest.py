@@ -54,14 +54,12 @@ def to_plain(arrays: Mapping[str, Loaded]) -> tuple[dict[str, HostArray], str]:
 
 def from_plain(plain: Mapping[str, HostArray], manifest: str | bytes) -> dict[str, Loaded]:
     """The inverse of `to_plain`."""
-    left = dict(plain)
-    groups = {
-        name: _build(name, group, left) for name, group in _read_groups(manifest, plain).items()
-    }
+    parsed, left = _read_manifest(manifest, plain), dict(plain)
+    groups = {name: _build(name, group, left) for name, group in parsed["groups"].items()}
     whole: dict[str, Loaded] = {**left}
     for name, value in groups.items():
         add_once(whole, name, value)
-    return OnnxArrays(whole, None) if json.loads(manifest).get("origin") == "onnx" else whole
+    return OnnxArrays(whole, None) if parsed.get("origin") == "onnx" else whole
 
 
 def _parts(value: Any) -> dict[str, HostArray]:
@@ -84,7 +82,7 @@ def _crc(plain: Mapping[str, HostArray], groups: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps([groups, arrays], sort_keys=True).encode())
 
 
-def _read_groups(manifest: str | bytes, plain: Mapping[str, HostArray]) -> dict[str, Any]:
+def _read_manifest(manifest: str | bytes, plain: Mapping[str, HostArray]) -> dict[str, Any]:
     try:
         parsed = json.loads(manifest)
     except (ValueError, RecursionError):
@@ -98,30 +96,19 @@ def _read_groups(manifest: str | bytes, plain: Mapping[str, HostArray]) -> dict[
         case {"version": 1, "groups": dict(groups)}:
             if "crc32" in parsed and parsed["crc32"] != _crc(plain, groups):
                 raise FormatError("it is damaged, or was edited: its checksum does not match.")
-            return groups
+            return parsed
     raise FormatError("its manifest is damaged.")
 
 
 def _build(name: str, group: object, left: dict[str, HostArray]) -> Loaded:
     """Assemble one group, removing its parts from `left`."""
     what = f"array {name!r}"
-
-    def part(suffix: str) -> HostArray:
-        if name + suffix not in left:
-            raise FormatError(f"{what} lacks its part {name + suffix!r}.")
-        return left.pop(name + suffix)
-
-    def shape() -> list[int]:
-        sizes = part(".shape")
-        if sizes.ndim != 1 or sizes.dtype != np.int64:
-            raise FormatError(f"the shape of {what} is not an int64 vector.")
-        return sizes.tolist()
-
     match group:
         case {"kind": "ragged", "levels": int(levels)}:
-            return structures.ragged(what, part(""), [part(f".lod{i}") for i in range(levels)])
-        case {"kind": "row_sparse"}:
-            return structures.row_sparse(what, part(".data"), part(".indices"), shape())
-        case {"kind": "csr"}:
-            return structures.csr(what, part(".data"), part(".indices"), part(".indptr"), shape())
+            # Any more levels than there are arrays are missing too, and need not be listed.
+            names = [name, *(f"{name}.lod{i}" for i in range(min(levels, len(left))))]
+            values, *lod = structures.pop_parts(what, left, names)
+            return structures.ragged(what, values, lod)
+        case {"kind": "csr" | "row_sparse" as kind}:
+            return structures.pop_sparse(what, kind, left, f"{name}.")
     raise FormatError(f"its manifest gives {what} no known kind.")

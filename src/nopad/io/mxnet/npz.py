@@ -9,7 +9,6 @@ from nopad.tensors.arrays import HostArray
 from nopad.tensors.errors import FormatError
 
 _BEST_DEFLATE_RATIO = 1032
-_PARTS = {b"csr": ("data", "indices", "indptr"), b"row_sparse": ("data", "indices")}
 
 
 def read(archive: zipfile.ZipFile, size: int) -> dict[str, Loaded]:
@@ -57,14 +56,6 @@ def _check_members(members: list[zipfile.ZipInfo], size: int) -> None:
 def _sparse(name: str, kind: bytes, arrays: dict[str, HostArray]) -> Loaded:
     """Assemble one array, removing its parts from `arrays`."""
     what = f"array {name!r}"
-    if kind not in _PARTS:
+    if kind not in (b"csr", b"row_sparse"):
         raise FormatError(f"{what} has the format {kind[:20]!r}, but must be CSR or row-sparse.")
-    keys = [f"{name}/{part}" if name else part for part in (*_PARTS[kind], "shape")]
-    if missing := [key for key in keys if key not in arrays]:
-        raise FormatError(f"{what} lacks its parts {missing}.")
-    *parts, shape = map(arrays.pop, keys)
-    if shape.ndim != 1 or shape.dtype.kind != "i":
-        raise FormatError(f"the shape of {what} is not a vector of integers.")
-    if kind == b"csr":
-        return structures.csr(what, parts[0], parts[1], parts[2], shape.tolist())
-    return structures.row_sparse(what, parts[0], parts[1], shape.tolist())
+    return structures.pop_sparse(what, kind.decode(), arrays, f"{name}/" if name else "")

@@ -58,9 +58,9 @@ def _read_array(source: Source, what: str) -> Loaded:
         part: source.array(*layout, f"the {part} of {what}") for part, layout in layouts.items()
     }
     if storage == _CSR:
-        return structures.csr(what, data, parts["indices"], parts["indptr"], shape)
+        return structures.csr(what, shape, data, **parts)
     if storage == _ROW_SPARSE:
-        return structures.row_sparse(what, data, parts["indices"], shape)
+        return structures.row_sparse(what, shape, data, **parts)
     return data
 
 
