@@ -7,7 +7,8 @@ from typing import Any
 from nopad.compat.arguments import check_flags, check_in_use, unpadded
 from nopad.io.recurrent import flat
 from nopad.ops.rnn.api import recur
-from nopad.ops.rnn.options import CELLS
+from nopad.ops.rnn.options import CELLS, Options
+from nopad.ops.rnn.shapes import Network
 from nopad.ops.sequence.items import split_rows
 from nopad.tensors.arrays import Array
 from nopad.tensors.checks import as_array, as_int, check_choice, check_shape
@@ -80,20 +81,21 @@ def RNN(
 
     data = as_array(_OP, "data", data)
     check_shape(_OP, "data", data, "steps", "batch", "inputs")
-    shapes = flat.layout(
-        CELLS[str(mode)].gates,
+    network = Network(
+        Options(str(mode)),
+        as_int(_OP, "num_layers", num_layers, least=1),
+        2 if bidirectional else 1,
         data.shape[2],
         as_int(_OP, "state_size", state_size, least=1),
         0 if projection_size is None else as_int(_OP, "projection_size", projection_size, least=1),
-        as_int(_OP, "num_layers", num_layers, least=1),
-        ("", "_reverse") if bidirectional else ("",),
+        bias=True,
     )
     y, _, final = recur(
         _OP,
         str(mode),
         unpadded(_OP, "sequence_length", data.swapaxes(0, 1), sequence_length),
         (state, state_cell) if mode == "lstm" else state,
-        _unflatten(as_array(_OP, "parameters", parameters), shapes),
+        _unflatten(as_array(_OP, "parameters", parameters), flat.layout(network)),
         dropout=p if may_train(data, parameters, state, state_cell) else 0.0,
         **options,
     )

@@ -12,6 +12,8 @@ from nopad.io.mxnet.symbol import Node
 from nopad.io.recurrent import by_name, flat, mxnet_cells, mxnet_flow
 from nopad.io.recurrent.layer import Arrays, Layer, torch_name, trim
 from nopad.io.recurrent.mxnet_cells import Step
+from nopad.ops.rnn.options import Options
+from nopad.ops.rnn.shapes import Network
 from nopad.tensors.errors import FormatError, blaming
 
 _GATES = {"lstm": "ifgo", "gru": "rzn", "rnn_tanh": "h", "rnn_relu": "h"}
@@ -63,14 +65,9 @@ def _fused(node: Node, saved: Mapping[str, str], named: list[Layer]) -> Layer | 
     given = {key: value for key, value in node.attributes.items() if value != "None"}
     try:
         vector, mode = node.inputs[1][0], given["mode"]
-        unpack = partial(
-            flat.unpack,
-            gates=len(_GATES[mode]),
-            hidden=int(given["state_size"]),
-            projection=int(given.get("projection_size", 0)),
-            layers=int(given["num_layers"]),
-            both=given.get("bidirectional") in _TRUE,
-        )
+        gates, layers, hidden = _GATES[mode], int(given["num_layers"]), int(given["state_size"])
+        directions = 2 if given.get("bidirectional") in _TRUE else 1
+        projection = int(given.get("projection_size", 0))
         options: dict[str, Any] = {}
         if "lstm_state_clip_min" in given:
             bounds = float(given["lstm_state_clip_min"]), float(given["lstm_state_clip_max"])
@@ -90,8 +87,10 @@ def _fused(node: Node, saved: Mapping[str, str], named: list[Layer]) -> Layer | 
     else:
         if len(names) != len(pieces):
             return None
+        network = Network(Options(mode), layers, directions, 0, hidden, projection, bias=True)
+        unpack = partial(flat.unpack, network)
         layer = Layer(trim(prefix.removesuffix("rnn_param")), {"flat": names}, unpack)
-    layer.mode, layer.gates, layer.options = mode, _GATES[mode], options
+    layer.mode, layer.gates, layer.options = mode, gates, options
     layer.traced = True
     layer.questions.pop("gates", None)
     return layer
