@@ -45,6 +45,11 @@ class Values:
     def is_stored(self, name: str) -> bool:
         return name in self.graph.saved or name in self.graph.constants
 
+    def maker(self, name: str) -> str | None:
+        """The type of the operator that computes this value, if any does."""
+        node = self.graph.producers.get(name)
+        return None if node is None else node.op_type
+
     def sources(self, name: str) -> list[str]:
         """The values whose elements, and not merely shapes, make up this one."""
         if name in self.graph.choices:
@@ -61,8 +66,7 @@ class Values:
             if (name := pending.pop()) not in seen:
                 seen.add(name)
                 yield name
-                node = self.graph.producers.get(name)
-                if through is None or (node is not None and node.op_type in through):
+                if through is None or self.maker(name) in through:
                     pending += self.sources(name)
 
     def weight(self, name: str) -> HostArray:
@@ -73,6 +77,14 @@ class Values:
 
     def evaluate(self, name: str) -> HostArray:
         return self._evaluate(name, self._known)
+
+    def integers(self, name: str) -> list[int] | None:
+        """Its elements, if it is constant and of the kind that shapes and indices are."""
+        try:
+            value = self.evaluate(name)
+        except NotConstant:
+            return None
+        return value.ravel().tolist() if value.dtype.kind in "iu" else None
 
     def evaluate_with(self, name: str, given: Mapping[str, HostArray]) -> HostArray:
         """A trial, of which nothing is kept."""

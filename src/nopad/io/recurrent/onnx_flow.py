@@ -68,13 +68,12 @@ def runs_backwards(node: onnx.NodeProto, flip: onnx.NodeProto, values: Values) -
 
 def _may_flip(move: onnx.NodeProto, values: Values) -> bool:
     if move.op_type == "Slice" and any(move.input[4:]):
-        steps = _constant(move.input[4], values)
+        steps = values.integers(move.input[4])
         return steps is None or min(steps, default=0) < 0
     if move.op_type == "Gather" and move.input[1:] and not values.is_stored(move.input[0]):
-        if (indices := _constant(move.input[1], values)) is not None:
+        if (indices := values.integers(move.input[1])) is not None:
             return indices != sorted(indices)
-        makers = map(values.graph.producers.get, values.lineage(move.input[1]))
-        return any(it is not None and it.op_type == "Range" for it in makers)
+        return "Range" in map(values.maker, values.lineage(move.input[1]))
     return move.op_type == "ReverseSequence"
 
 
@@ -84,7 +83,7 @@ def _reverses(move: onnx.NodeProto, axis: int, values: Values) -> bool:
         return _setting(move, "time_axis", [0]) == [axis]
     if move.op_type != "Slice":
         return False
-    starts, ends, axes, steps = (_constant(it, values) for it in move.input[1:5])
+    starts, ends, axes, steps = map(values.integers, move.input[1:5])
     return (starts, axes, steps) == ([-1], [axis], [-1]) and bool(ends and ends[0] <= -_FAR)
 
 
@@ -95,19 +94,11 @@ def _setting(node: onnx.NodeProto, name: str, default: list[int]) -> list[int]:
     return default
 
 
-def _constant(name: str, values: Values) -> list[int] | None:
-    try:
-        value = values.evaluate(name)
-    except NotConstant:
-        return None
-    return value.ravel().tolist() if value.dtype.kind == "i" else None
-
-
 def _is_zero(name: str, values: Values) -> bool:
-    node = values.graph.producers.get(name)
-    if node is not None and node.op_type == "ConstantOfShape":
-        return not any(onnx.numpy_helper.to_array(it.t).any() for it in node.attribute)
-    if node is not None and node.op_type != "Constant":
+    if (kind := values.maker(name)) == "ConstantOfShape":
+        attributes = values.graph.producers[name].attribute
+        return not any(onnx.numpy_helper.to_array(it.t).any() for it in attributes)
+    if kind not in (None, "Constant"):
         return False
     try:
         return not values.evaluate(name).any()

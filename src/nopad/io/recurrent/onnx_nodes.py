@@ -11,6 +11,7 @@ from nopad.io.onnx.values import NotConstant, Values
 from nopad.io.recurrent import onnx_flow, onnx_options
 from nopad.io.recurrent.layer import Weights
 from nopad.io.recurrent.onnx_options import Unsupported
+from nopad.ops.rnn.options import CELLS
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.errors import FormatError
 
@@ -18,7 +19,6 @@ _QUANTISED = "DynamicQuantizeLSTM"
 _KINDS = {(domain, it): it for domain in STANDARD for it in ("LSTM", "GRU", "RNN")}
 _KINDS["com.microsoft", _QUANTISED] = "LSTM"
 _MOST_NODES = 1024
-_GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 _INPUTS = ["X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"]
 _INPUTS += ["W_scale", "W_zero_point", "R_scale", "R_zero_point"]
 
@@ -72,7 +72,7 @@ def _fill(node: Node, kind: str, values: Values) -> None:
     }
     if node.proto.op_type == _QUANTISED:
         saved |= {role: _dequantised(node, role, saved[role], values) for role in "WR"}
-    _check_shapes(saved, kind, attributes)
+    _check_shapes(saved, node.mode, attributes)
     node.weights = {"weight_ih": saved["W"], "weight_hh": saved["R"]}
     if "B" in saved:
         node.weights["bias_ih"], node.weights["bias_hh"] = np.split(saved["B"], 2, axis=1)
@@ -115,7 +115,7 @@ def _dequantised(node: Node, role: str, weight: HostArray, values: Values) -> Ho
     return (weight.transpose(0, 2, 1).astype(np.float32) - zero) * scale
 
 
-def _check_shapes(saved: Weights, kind: str, attributes: dict[str, Any]) -> None:
+def _check_shapes(saved: Weights, mode: str, attributes: dict[str, Any]) -> None:
     for role, weight in saved.items():
         if weight.dtype.kind != "f" or weight.ndim != (3 if role in "WR" else 2) or not weight.size:
             raise Unsupported(f"has an unusable {role}: {weight.dtype} of shape {weight.shape}.")
@@ -123,7 +123,7 @@ def _check_shapes(saved: Weights, kind: str, attributes: dict[str, Any]) -> None
     hidden = saved["R"].shape[2]
     if attributes.get("hidden_size", hidden) != hidden:
         raise Unsupported(f"has hidden_size={attributes['hidden_size']}, but R has {hidden} units.")
-    rows = _GATES[kind] * hidden
+    rows = CELLS[mode].gates * hidden
     wanted = {"W": (rows, saved["W"].shape[2]), "R": (rows, hidden)}
     for role, shape in (wanted | {"B": (2 * rows,), "P": (3 * hidden,)}).items():
         if role in saved and saved[role].shape != (count, *shape):

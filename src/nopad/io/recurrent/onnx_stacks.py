@@ -51,16 +51,13 @@ def _feeds(lower: Node, upper: Node, values: Values) -> bool:
 
 def _origins(name: str, values: Values) -> set[str]:
     """The values that this one merely rearranges."""
-    producers = values.graph.producers
-    lineage = values.lineage(name, through=_JOINS)
-    return {it for it in lineage if it not in producers or producers[it].op_type not in _JOINS}
+    return {it for it in values.lineage(name, through=_JOINS) if values.maker(it) not in _JOINS}
 
 
 def _lengths(node: Node, values: Values) -> set[str]:
     """Where its lengths come from, unless from a shape, which makes every sequence whole."""
-    producers = values.graph.producers
     origins = _origins(node.inputs["sequence_lens"], values)
-    return {it for it in origins if it not in producers or producers[it].op_type != "Shape"}
+    return {it for it in origins if values.maker(it) != "Shape"}
 
 
 def _passes_rows_on(lower: Node, upper: Node, values: Values) -> bool:
@@ -70,18 +67,18 @@ def _passes_rows_on(lower: Node, upper: Node, values: Values) -> bool:
     # Whole numbers that survive a cast to any float type.
     rows = np.random.default_rng(0).integers(-128, 128, (*sizes, directions, hidden), np.int8)
     probe, given = rows.astype(np.float32), _shaped_values(stand_ins, values)
+    for name in values.lineage(upper.inputs["X"], through=_JOINS):
+        given.pop(name, None)
+        if (move := values.graph.producers.get(name)) is None:
+            continue
+        if move.op_type == "Slice" and any(_is_far_in(it, values) for it in move.input[1:3]):
+            return False
+        if move.op_type == "Reshape" and move.input[1:]:
+            with suppress(NotConstant):  # an exporter may have written fixed sizes into it
+                target = values.evaluate(move.input[1]).ravel().tolist()
+                given[move.input[1]] = np.array(_replaced(target, stand_ins))
+    given[lower.proto.output[0]] = probe if lower.batch_first else probe.swapaxes(1, 2)
     try:
-        for name in values.lineage(upper.inputs["X"], through=_JOINS):
-            given.pop(name, None)
-            if (move := values.graph.producers.get(name)) is None:
-                continue
-            if move.op_type == "Slice" and any(_is_far_in(it, values) for it in move.input[1:3]):
-                return False
-            if move.op_type == "Reshape" and move.input[1:]:
-                with suppress(NotConstant):  # an exporter may have written fixed sizes into it
-                    target = values.evaluate(move.input[1]).ravel().tolist()
-                    given[move.input[1]] = np.array(_replaced(target, stand_ins))
-        given[lower.proto.output[0]] = probe if lower.batch_first else probe.swapaxes(1, 2)
         arrived = values.evaluate_with(upper.inputs["X"], given)
     except NotConstant:
         return False
@@ -127,6 +124,4 @@ def _replaced(shape: Sequence[int | str], stand_ins: _StandIns) -> list[int | st
 
 def _is_far_in(bounds: str, values: Values) -> bool:
     """Whether a Slice may drop steps of a long input, which a small probe would not show."""
-    with suppress(NotConstant):
-        return any(2 < abs(it) < 2**31 - 1 for it in values.evaluate(bounds).ravel().tolist())
-    return False
+    return any(2 < abs(it) < 2**31 - 1 for it in values.integers(bounds) or [])
