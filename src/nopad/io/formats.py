@@ -79,13 +79,11 @@ def _read_file(path: Path, names: list[str] | None) -> dict[str, Loaded]:
         return containers.read_safetensors(path)
     if head.startswith(containers.NPZ_MAGICS):
         return containers.read_npz(path)
-    if head.startswith(fluid.MAGIC) and names is None:
-        return paddle_model.read_file(path)
+    if head.startswith(fluid.MAGIC):
+        return paddle_model.read_file(path, names)
     with opened(path) as source:
         if head.startswith(mxnet.MAGIC):
             return mxnet.read(source)
-        if head.startswith(fluid.MAGIC):
-            return fluid.named(fluid.read_tensors(source), path.name, names)
         if head.startswith(pdparams.MAGICS):
             return pdparams.read(source, path.name)
     if onnx_file.is_onnx(path, head):

@@ -47,8 +47,6 @@ def faults(entries: list[Entry]) -> Iterator[tuple[int, str]]:
     strays = _strays(uses)
     for entry in entries:
         number, text, (word, *phonemes) = entry
-        if "\0" in text:
-            yield number, "this is not plain text in UTF-8"
         yield from ((number, f"{word!r} {fault}") for fault, test in usual.items() if test(entry))
         if re.search(r"[^\W\d][,;|]|\w:$", word):
             yield number, f"{word!r} holds a separator"

@@ -6,7 +6,7 @@ themselves, in fluid's layout. `name`, `dtype`, `is_test`, `is_distributed` and
 """
 
 from nopad.compat.paddle.chunks import chunk_eval
-from nopad.compat.paddle.inference import InferenceModel, load_inference_model
+from nopad.compat.paddle.inference.model import InferenceModel, load_inference_model
 from nopad.compat.paddle.labelling import (
     crf_decoding,
     ctc_align,

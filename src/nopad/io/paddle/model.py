@@ -64,12 +64,12 @@ def find_combined(program_path: Path) -> Path | None:
     return next((file for file in found if file.name == "__params__"), None)
 
 
-def read_file(path: Path) -> dict[str, Loaded]:
-    """Read a fluid file. A combined one gets its names from the program or `.info` beside it."""
+def read_file(path: Path, names: list[str] | None) -> dict[str, Loaded]:
+    """Read a fluid file. By default, the program or `.info` beside a combined one has its names."""
     with opened(path) as source:
         tensors = fluid.read_tensors(source)
-    if len(tensors) == 1:
-        return fluid.named(tensors, path.name, None)
+    if names is not None or len(tensors) == 1:
+        return fluid.named(tensors, path.name, names)
     program_path, has_info = find_program(path), _info_path(path).is_file()
     if program_path is not None and (not has_info or is_installed("google.protobuf")):
         return _as_parameters(tensors, program.read(program_path))

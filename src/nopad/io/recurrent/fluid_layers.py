@@ -6,6 +6,7 @@ import numpy as np
 
 from nopad.io.paddle.program import Operation
 from nopad.io.recurrent.layer import Weights
+from nopad.ops.rnn import fluid_layout
 from nopad.tensors.arrays import HostArray
 from nopad.tensors.checks import check_shape
 
@@ -49,15 +50,11 @@ def as_paddle_ran(options: dict[str, Any]) -> dict[str, Any]:
 
 def reorder_gates(mode: str, blocks: HostArray) -> Any:
     """Move the gate blocks of the last axis from fluid's order to torch's."""
-    from nopad.ops.rnn import fluid_layout
-
     return fluid_layout.gru_gates(blocks) if mode == "gru" else fluid_layout.lstm_gates(blocks)
 
 
 def own_weights(op: str, parts: Weights) -> tuple[str, Weights, dict[str, Any]]:
     """The mode, and the weights and options for input that is already projected."""
-    from nopad.ops.rnn import fluid_layout
-
     weight, bias, projection = parts["w_0"], parts.get("b_0"), parts.get("w_1")
     if projection is None and weight.ndim == 2 and weight.shape[1] == 3 * len(weight):
         options: dict[str, Any] = {"reset_after": False, "update_keeps_state": False}
