@@ -12,25 +12,24 @@ from nopad.tensors.ragged import Ragged
 _ALLOWED: list[tuple[Function, str]] = [
     (
         rules.elementwise,
-        """abs add sub mul div neg pow sqrt rsqrt square reciprocal exp expm1 log log1p log2 log10
-        sin cos tanh sigmoid relu erf sign floor ceil round clip clamp clamp_min clamp_max
-        eq ne lt le gt ge isnan isinf isfinite logical_not logical_and logical_or masked_fill
-        maximum minimum nan_to_num lerp
-        radd rsub subtract multiply rmul divide true_divide truediv rtruediv rdiv floor_divide
-        floordiv rfloordiv remainder fmod mod rmod rpow negative positive absolute exp2 tan sinh
-        cosh asin acos atan atan2 asinh acosh atanh erfc erfinv logit expit lgamma digamma trunc
-        frac around hypot xlogy logaddexp addcmul addcdiv isclose greater greater_equal less
-        less_equal not_equal logical_xor and or xor rand ror rxor lshift rshift rlshift rrshift
-        bitwise_and bitwise_or bitwise_xor bitwise_not full_like expand_as""",
+        """add sub mul div pow round clip clamp clamp_min clamp_max eq ne lt le gt ge logical_and
+        logical_or masked_fill maximum minimum nan_to_num lerp radd rsub subtract multiply rmul
+        divide true_divide truediv rtruediv rdiv floor_divide floordiv rfloordiv remainder fmod mod
+        rmod rpow atan2 logit around hypot xlogy logaddexp addcmul addcdiv isclose greater
+        greater_equal less less_equal not_equal logical_xor and or xor rand ror rxor lshift rshift
+        rlshift rrshift bitwise_and bitwise_or bitwise_xor full_like expand_as""",
     ),
     (rules.where, "where"),
     (
         rules.rowwise,
-        """astype float double half bfloat16 long int bool cpu cuda detach clone copy contiguous
-        requires_grad_ zeros_like ones_like empty_like rand_like randn_like embedding one_hot
-        dropout alpha_dropout relu6 leaky_relu rrelu elu selu celu gelu silu mish softplus softsign
-        logsigmoid log_sigmoid hardtanh hardsigmoid hardswish hardshrink softshrink tanhshrink
-        threshold _threshold bernoulli""",
+        """abs neg sqrt rsqrt square reciprocal exp expm1 log log1p log2 log10 sin cos tanh sigmoid
+        relu erf sign floor ceil isnan isinf isfinite logical_not negative positive absolute exp2
+        tan sinh cosh asin acos atan asinh acosh atanh erfc erfinv expit lgamma digamma trunc frac
+        bitwise_not astype float double half bfloat16 long int bool cpu cuda detach clone copy
+        contiguous requires_grad_ zeros_like ones_like empty_like rand_like randn_like embedding
+        one_hot dropout alpha_dropout relu6 leaky_relu rrelu elu selu celu gelu silu mish softplus
+        softsign logsigmoid log_sigmoid hardtanh hardsigmoid hardswish hardshrink softshrink
+        tanhshrink threshold _threshold bernoulli""",
     ),
     (rules.linear, "linear"),
     (rules.matmul, "matmul"),
