@@ -92,15 +92,16 @@ def join(op: str, function: Function, parts: Any, /, *args: Any, **kwargs: Any) 
     given, adds = _Arguments(args, kwargs), op == "stack"
     lead = beside_tensors([it for it in parts if isinstance(it, Ragged)][0], parts)  # noqa: RUF015
     axis = given.get(1, _AXIS, 0)
-    if not adds and axis is not None and _axis(op, axis, lead.ndim) in (0, count_levels(lead)):
+    joined = None if adds or axis is None else _axis(op, axis, lead.ndim)
+    if joined in (0, count_levels(lead)):
         if any(given.without_axis(1)):
             raise TypeError(f"{op}: along sequences or the batch, it takes no options.")
-        is_batch = _axis(op, axis, lead.ndim) == 0
-        return moves.join_items(op, parts) if is_batch else moves.join_steps(op, lead, parts)
+        return moves.join_items(op, parts) if joined == 0 else moves.join_steps(op, lead, parts)
     given.replace(1, _AXIS, _feature_axes(op, lead, axis, lead.ndim + adds))
-    rows = [
-        _own_rows(op, lead, it if isinstance(it, Ragged) else _as_dense(op, it)) for it in parts
-    ]
+    for part in parts:
+        if not isinstance(part, Ragged) and (not is_dense(part) or part.ndim == 0):
+            raise TypeError(f"{op}: every part must be an array, but one is {part!r}.")
+    rows = [_own_rows(op, lead, part) for part in parts]
     return with_rows(lead, function(rows, *given.args, **given.kwargs))
 
 
@@ -143,18 +144,16 @@ def reduction(op: str, function: Function, x: Any, /, *args: Any, **kwargs: Any)
     for name in ("where", "mean"):  # NumPy's, which broadcast with the input
         if name in kwargs:
             kwargs[name] = rows_of(op, x, kwargs[name])
+    levels = count_levels(x)
     is_whole = axis is None or (isinstance(axis, bool) and op in ("var", "std"))  # `unbiased`
     if is_whole and not op.startswith("arg"):
         result = function(x.values, *args, **kwargs)
-        return result[(None,) * count_levels(x)] if result.ndim else result
-    levels = count_levels(x)
+        return result[(None,) * levels] if result.ndim else result
     axes = [] if is_whole else [_axis(op, it, x.ndim) for it in _listed(axis)]
     if len(set(axes)) < len(axes):
         raise ValueError(f"{op}: an axis is named twice in {axis}.")
-    outer, features = (
-        [it for it in axes if it <= levels],
-        [it - levels for it in axes if it > levels],
-    )
+    outer = [it for it in axes if it <= levels]
+    features = [it - levels for it in axes if it > levels]
     if outer == [levels]:
         rest, options = given.without_axis(1)
         return reductions.reduce(op, x, sorted(features), rest, options)
@@ -173,12 +172,6 @@ def _own_rows(op: str, x: Ragged, other: Any) -> Any:
     if is_dense(other) and other.ndim > 0:
         raise refusals.dense_misfit(f"{op} takes no dense array here", x, other, broadcasts=False)
     return other
-
-
-def _as_dense(op: str, part: Any) -> Any:
-    if not is_dense(part) or part.ndim == 0:
-        raise TypeError(f"{op}: every part must be an array, but one is {part!r}.")
-    return part
 
 
 def _listed(given: Any) -> list[Any]:

@@ -12,12 +12,7 @@ from nopad.array.rules import Function
 from nopad.tensors.alignment import aligned
 from nopad.tensors.arrays import astype, dtype_name, is_torch, like
 from nopad.tensors.checks import as_array, as_int, as_integers
-from nopad.tensors.ragged import (
-    Ragged,
-    count_levels,
-    trusted,
-    with_rows,
-)
+from nopad.tensors.ragged import Ragged, count_levels, trusted, with_rows
 from nopad.torch_bridge.forms import provided
 
 _OP = "Ragged"
@@ -29,12 +24,10 @@ def get(x: Ragged, key: Any) -> Any:
         return _rows_where(x, key)
     if key is not Ellipsis and not isinstance(key, tuple):
         return picked(x, key)
-    (batch, *levels), features = _by_axis(x, (key,) if key is Ellipsis else key)
-    chosen = x if _is_whole(batch) else picked(x, batch)
-    values, lod = _within(chosen, levels, features)
-    if all(_is_whole(part) for part in levels):
-        return with_rows(chosen, values)
-    return trusted(values, lod) if lod else values
+    (batch, *levels), features = _by_axis(x, key)
+    x = x if _is_whole(batch) else picked(x, batch)
+    x = with_rows(x, x.values[(slice(None), *features)])
+    return x if all(_is_whole(part) for part in levels) else _within(x, levels)
 
 
 def assign(x: Ragged, key: Any, value: Any) -> None:
@@ -55,7 +48,7 @@ def assign(x: Ragged, key: Any, value: Any) -> None:
         )
     features: list[Any] = []
     if key is Ellipsis or isinstance(key, tuple):
-        outer, features = _by_axis(x, (key,) if key is Ellipsis else key)
+        outer, features = _by_axis(x, key)
         key = tuple(outer)
         if not all(part is None or _is_basic(part) for part in features):
             raise TypeError(f"{_OP}: in an assignment, features take integers, slices and None.")
@@ -116,8 +109,9 @@ def _rows_where(x: Ragged, mask: Ragged) -> Ragged:
     return trusted(x.values[like(keeps, x.values)], [*x.lod[:-1], offsets])
 
 
-def _by_axis(x: Ragged, key: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
+def _by_axis(x: Ragged, key: Any) -> tuple[list[Any], list[Any]]:
     """Split an index into a part for the batch and each level, and the parts for the features."""
+    key = (key,) if key is Ellipsis else key
     parts = [part for part in key if part is not Ellipsis]
     missing = x.ndim - len([part for part in parts if part is not None])
     if missing < 0 or len(key) > len(parts) + 1:
@@ -137,11 +131,9 @@ def _by_axis(x: Ragged, key: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
     return outer, features
 
 
-def _within(x: Ragged, levels: Sequence[Any], features: Sequence[Any]) -> tuple[Any, list[Any]]:
-    """The values and levels of `x[:, *levels, *features]`."""
-    values, lod, items = x.values[(slice(None), *features)], [], None
-    if all(_is_whole(part) for part in levels):
-        return values, []
+def _within(x: Ragged, levels: Sequence[Any]) -> Any:
+    """`x[:, *levels]`, where some part is not the whole."""
+    lod, items = [], None
     for offsets, part in zip(x.lod, levels, strict=True):
         if items is None and _is_whole(part):
             lod.append(offsets)
@@ -158,7 +150,8 @@ def _within(x: Ragged, levels: Sequence[Any], features: Sequence[Any]) -> tuple[
             at = as_int(_OP, "the index", part)
             items = starts + at if at >= 0 else starts + lengths + at
             items = provided(lengths > (at if at >= 0 else -at - 1), items, IndexError, _TOO_SHORT)
-    return values[like(items, values)], lod
+    values = x.values[like(items, x.values)]
+    return trusted(values, lod) if lod else values
 
 
 def _is_whole(part: Any) -> bool:

@@ -97,9 +97,8 @@ def join_steps(op: str, lead: Ragged, parts: Sequence[Any]) -> Ragged:
 def join_items(op: str, parts: Sequence[Any]) -> Ragged:
     from nopad.ops.sequence.items import as_batch, join
 
-    return join(
-        op, {f"part {i}": as_batch(op, f"part {i}", it) for i, it in enumerate(parts)}
-    ).result()
+    batches = {f"part {i}": as_batch(op, f"part {i}", it) for i, it in enumerate(parts)}
+    return join(op, batches).result()
 
 
 def _per_sequence(op: str, x: Ragged, other: Any, name: str) -> Any:
@@ -182,10 +181,10 @@ def _pad_steps(op: str, x: Ragged, sizes: Sequence[int], mode: str, value: Any) 
     elif mode == "reflect":
         period = (2 * lengths - 2).clip(1)
         at = starts + xp.minimum(steps % period, period - steps % period)
+    elif mode == "circular":
+        at = starts + steps % lengths
     else:
-        at = starts + (
-            steps % lengths if mode == "circular" else xp.minimum(steps, lengths - 1).clip(0)
-        )
+        at = starts + xp.minimum(steps, lengths - 1).clip(0)
     return trusted(take(values, at), [*x.lod[:-1], offsets])
 
 

@@ -61,9 +61,8 @@ def count_to(end: int, model: Any) -> Any:
 def running_sum(counts: Any) -> Any:
     """From 0 on, so that lengths give offsets."""
     xp, sums = namespace(counts), counts.cumsum(0)
-    return xp.concatenate(
-        [xp.zeros((1, *sums.shape[1:]), dtype=sums.dtype, device=sums.device), sums]
-    )
+    zero = xp.zeros((1, *sums.shape[1:]), dtype=sums.dtype, device=sums.device)
+    return xp.concatenate([zero, sums])
 
 
 def column(numbers: Any, values: Any) -> Any:

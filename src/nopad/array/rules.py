@@ -12,14 +12,7 @@ from typing import Any
 import numpy as np
 
 from nopad.array import refusals
-from nopad.array.operands import (
-    beside_tensors,
-    is_dense,
-    line_up,
-    same_rows,
-    values_of,
-    wrap,
-)
+from nopad.array.operands import beside_tensors, is_dense, line_up, same_rows, values_of, wrap
 from nopad.array.refusals import refusal
 from nopad.tensors.alignment import aligned
 from nopad.tensors.arrays import like
