@@ -13,7 +13,9 @@ _FROM, _TO = "Ragged.from_arrow", "Ragged.to_arrow"
 
 
 def from_arrow(array: Any) -> tuple[HostArray, list[HostArray]]:
-    pa = _pyarrow(_FROM)
+    require("pyarrow", extra="arrow", purpose=_FROM)
+    import pyarrow as pa
+
     if hasattr(array, "__arrow_c_array__"):
         chunks = [array if isinstance(array, pa.Array) else pa.array(array)]
     elif hasattr(array, "__arrow_c_stream__"):
@@ -32,7 +34,9 @@ def from_arrow(array: Any) -> tuple[HostArray, list[HostArray]]:
 
 
 def to_arrow(rows: Array, lod: Sequence[Array]) -> Any:
-    pa = _pyarrow(_TO)
+    require("pyarrow", extra="arrow", purpose=_TO)
+    import pyarrow as pa
+
     if (dtype := dtype_name(rows)).startswith(("bfloat", "complex")):
         raise TypeError(f"{_TO}: values are {dtype}, which Arrow lacks. Convert them first.")
     values = lasting_view(rows)
@@ -86,10 +90,3 @@ def _null_error(array: Any, lengths: list[HostArray], start: int) -> ValueError:
         f"{_FROM}: sequence {start + at} has a null at array[{start + at}]{path}, and a Ragged "
         "cannot hold one. Drop or fill the nulls first."
     )
-
-
-def _pyarrow(op: str) -> Any:
-    require("pyarrow", extra="arrow", purpose=op)
-    import pyarrow
-
-    return pyarrow

@@ -27,9 +27,8 @@ def from_list(items: Sequence[Any], levels: int | None, above: int = 0) -> tuple
     if levels is not None and levels > 1:
         if not all(isinstance(item, list | tuple) for item in items):
             raise TypeError(f"{_OP}: to give more levels, each item must be a list.")
-        values, lengths = from_list(
-            [child for item in items for child in item], levels - 1, above + 1
-        )
+        children = [child for item in items for child in item]
+        values, lengths = from_list(children, levels - 1, above + 1)
         return values, [[len(item) for item in items], *lengths]
     try:
         values = join(_OP, items)

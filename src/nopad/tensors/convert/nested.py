@@ -10,12 +10,13 @@ from nopad.tensors.checks import first_outside
 from nopad.tensors.convert.lists import join
 from nopad.torch_bridge.forms import unless_traced
 
+_OP = "Ragged.from_nested"
+
 
 def from_nested(nested: Any) -> tuple[Array, list[Array]]:
-    op = "Ragged.from_nested"
     if not is_torch(nested) or not nested.is_nested:
         raise TypeError(
-            f"{op}: nested must be a nested tensor, not a plain {type(nested).__name__}. "
+            f"{_OP}: nested must be a nested tensor, not a plain {type(nested).__name__}. "
             "For a padded batch, use Ragged.from_padded."
         )
     import torch
@@ -24,10 +25,10 @@ def from_nested(nested: Any) -> tuple[Array, list[Array]]:
 
     if nested.layout != torch.jagged:
         parts = nested.unbind()
-        return join(op, parts), [plans.from_lengths(np.array(list(map(len, parts)), np.int64))]
+        return join(_OP, parts), [plans.from_lengths(np.array(list(map(len, parts)), np.int64))]
     if ragged_axis(nested) != 1:
         raise ValueError(
-            f"{op}: nested must be ragged along axis 1, but has shape {tuple(nested.shape)}. "
+            f"{_OP}: nested must be ragged along axis 1, but has shape {tuple(nested.shape)}. "
             "Transpose it back."
         )
     # Torch takes two nested tensors to have one shape only if they share the offsets object, so
@@ -35,7 +36,10 @@ def from_nested(nested: Any) -> tuple[Array, list[Array]]:
     values, offsets = nested.values(), nested.offsets().to("cpu", torch.int64)
     if nested.lengths() is None:
         return _trimmed(values, offsets)
-    return _without_gaps(values, to_host(offsets), to_host(nested.lengths()))
+    lengths = to_host(nested.lengths())
+    starts, closed = to_host(offsets)[: len(lengths)], plans.from_lengths(lengths)
+    _check_extents(values, starts, lengths)
+    return values[like(plans.ranges(starts, closed), values)], [closed]
 
 
 @unless_traced(lambda values, offsets: (values, [offsets]))
@@ -47,20 +51,11 @@ def _trimmed(values: Array, offsets: Array) -> tuple[Array, list[Array]]:
     return values, [offsets]
 
 
-def _without_gaps(
-    values: Array, bounds: HostArray, lengths: HostArray
-) -> tuple[Array, list[Array]]:
-    _check_extents(values, starts := bounds[: len(lengths)], lengths)
-    closed = plans.from_lengths(lengths)
-    return values[like(plans.ranges(starts, closed), values)], [closed]
-
-
 def _check_extents(values: Array, starts: HostArray, lengths: HostArray) -> None:
-    op = "Ragged.from_nested"
     for extent in (starts, lengths, starts + lengths):
         if (bad := first_outside(extent, 0, len(values) + 1)) is not None:
             raise ValueError(
-                f"{op}: sequence {bad} starts at row {starts[bad]} and has length {lengths[bad]}, "
+                f"{_OP}: sequence {bad} starts at row {starts[bad]} and has length {lengths[bad]}, "
                 f"but there are {len(values)} rows."
             )
 

@@ -25,9 +25,7 @@ def packed_plan(
         >>> packed_plan(np.array([2, 1]), np.array([1, 0]))
         (array([0, 1, 3]), array([1, 0, 2]))
     """
-    _check_layout(batch_sizes, sorted_indices)
-    count = int(batch_sizes[0]) if len(batch_sizes) else 0
-    ranks = np.arange(count) if sorted_indices is None else inverse(sorted_indices)
+    ranks = _checked_ranks(batch_sizes, sorted_indices)
     # A sequence is as long as the number of steps whose batch reaches its rank.
     offsets = plans.from_lengths(np.searchsorted(-batch_sizes, -ranks))
     sequences, steps = plans.padded_positions(offsets)
@@ -58,17 +56,14 @@ def to_packed(values: Array, shape: Shape) -> Any:
         raise ValueError(
             f"{op}: {culprit} is empty, which a PackedSequence cannot express. {remedy}"
         )
-    order, batch_sizes = shape.order, shape.batch_sizes
-    _, rows = packed_plan(batch_sizes, order)
-    values = to_torch(values)
+    sizes, ranks, values = shape.batch_sizes, inverse(shape.order), to_torch(values)
+    places = plans.from_lengths(sizes)[shape.positions] + ranks[shape.sequence_ids]
     check_room(values.shape, values)
-    data = values.index_select(0, like(inverse(rows), values))
-    return PackedSequence(
-        data, to_torch(batch_sizes), like(order, data), like(inverse(order), data)
-    )
+    data = values.index_select(0, like(inverse(places), values))
+    return PackedSequence(data, to_torch(sizes), like(shape.order, data), like(ranks, data))
 
 
-def _check_layout(batch_sizes: HostArray, sorted_indices: HostArray | None) -> None:
+def _checked_ranks(batch_sizes: HostArray, sorted_indices: HostArray | None) -> HostArray:
     """Anyone can build a `PackedSequence` by hand, and torch checks none of this."""
     remedy = "Build it with torch.nn.utils.rnn.pack_sequence."
     if batch_sizes.ndim != 1 or (np.diff(batch_sizes, append=1) > 0).any():
@@ -82,3 +77,4 @@ def _check_layout(batch_sizes: HostArray, sorted_indices: HostArray | None) -> N
             f"PackedSequence: sorted_indices must order all {count} sequences, "
             f"but is {sorted_indices}. {remedy}"
         )
+    return np.arange(count) if sorted_indices is None else inverse(sorted_indices)

@@ -5,40 +5,32 @@ from typing import Any
 import numpy as np
 
 from nopad.tensors import offsets as plans
-from nopad.tensors.arrays import (
-    Array,
-    check_room,
-    dtype_name,
-    full,
-    like,
-    namespace,
-    to_host,
-)
+from nopad.tensors.arrays import Array, check_room, dtype_name, full, like, namespace, to_host
 from nopad.tensors.checks import as_array, as_int, as_integers, check_shape, first_outside
 from nopad.tensors.shape import Shape
 from nopad.torch_bridge.forms import NO_SUCH_ROW, as_size, provided, unless_exported
 
+_FROM, _TO = "Ragged.from_padded", "Ragged.to_padded"
+
 
 def unpad(padded: Any, lengths: Any) -> tuple[Array, Array]:
     """Return the rows within `lengths`, and their offsets."""
-    op = "Ragged.from_padded"
-    padded = as_array(op, "padded", padded)
-    check_shape(op, "padded", padded, "batch", "steps", *padded.shape[2:])
-    lengths = as_integers(op, "lengths", lengths)
-    check_shape(op, "lengths", lengths, padded.shape[0])
+    padded = as_array(_FROM, "padded", padded)
+    check_shape(_FROM, "padded", padded, "batch", "steps", *padded.shape[2:])
+    lengths = as_integers(_FROM, "lengths", lengths)
+    check_shape(_FROM, "lengths", lengths, padded.shape[0])
     return _unpad(padded, lengths)
 
 
 def unmask(padded: Any, mask: Any) -> tuple[Array, Array]:
     """Return the rows where `mask` is true, and how many each sequence has."""
-    op = "Ragged.from_padded"
-    padded, mask = as_array(op, "padded", padded), as_array(op, "mask", mask)
-    check_shape(op, "padded", padded, "batch", "steps", *padded.shape[2:])
-    check_shape(op, "mask", mask, *padded.shape[:2])
+    padded, mask = as_array(_FROM, "padded", padded), as_array(_FROM, "mask", mask)
+    check_shape(_FROM, "padded", padded, "batch", "steps", *padded.shape[2:])
+    check_shape(_FROM, "mask", mask, *padded.shape[:2])
     keeps = like(mask, padded)
     if dtype_name(mask) != "bool":
         # Of a mask that is added to scores, 0 marks the rows to keep.
-        message = f"{op}: mask must hold only 0 and 1. Pass booleans, true for the rows to keep."
+        message = f"{_FROM}: mask must hold only 0 and 1. Pass booleans, true for the rows to keep."
         keeps = provided((keeps == 0) | (keeps == 1), keeps, ValueError, message) == 1
     check_room(padded.shape[2:], padded)
     return padded[keeps], keeps.sum(1)
@@ -56,11 +48,10 @@ def _unpad_in_graph(padded: Any, lengths: Any) -> tuple[Array, Array]:
 
 @unless_exported(_unpad_in_graph)
 def _unpad(padded: Any, lengths: Any) -> tuple[Array, Array]:
-    op = "Ragged.from_padded"
     lengths = to_host(lengths)
     if (bad := first_outside(lengths, 0, padded.shape[1] + 1)) is not None:
         raise ValueError(
-            f"{op}: sequence {bad} has length {lengths[bad]}, but padded has "
+            f"{_FROM}: sequence {bad} has length {lengths[bad]}, but padded has "
             f"{padded.shape[1]} steps. padded must be (batch, steps, ...)."
         )
     offsets = plans.from_lengths(lengths)
@@ -70,46 +61,45 @@ def _unpad(padded: Any, lengths: Any) -> tuple[Array, Array]:
 
 def pad_in_graph(x: Any, pad_value: Any, length: int | None) -> Any:
     """`pad`, for an export to ONNX. A sequence longer than `length` makes the file fail."""
-    op, values, torch = "Ragged.to_padded", x.values, namespace(x.values)
+    values, torch = x.values, namespace(x.values)
     if length is None:
         length = as_size(torch.cat([x.lengths, x.offsets[:1]]).max())
-    _check_filler(op, filler := as_array(op, "pad_value", pad_value), values)
+    filler = _as_filler(pad_value, values)
     blank = values.new_zeros(1, *values.shape[1:]) + like(filler, values).to(values.dtype)
     steps, lengths = torch.arange(length, device="cpu"), x.lengths[:, None]
     rows = torch.where(steps < lengths, x.offsets[:-1, None] + steps, values.shape[0])
-    return torch.cat([values, blank])[
-        like(torch.where(lengths > length, NO_SUCH_ROW, rows), values)
-    ]
+    rows = torch.where(lengths > length, NO_SUCH_ROW, rows)
+    return torch.cat([values, blank])[like(rows, values)]
 
 
 def pad(values: Array, shape: Shape, pad_value: Any, length: int | None) -> Any:
-    op = "Ragged.to_padded"
     lengths, longest = shape.lengths, shape.longest
-    length = longest if length is None else as_int(op, "length", length, least=0)
+    length = longest if length is None else as_int(_TO, "length", length, least=0)
     if length < longest:
         raise ValueError(
-            f"{op}: length is {length}, but sequence {lengths.argmax()} has {longest} rows."
+            f"{_TO}: length is {length}, but sequence {lengths.argmax()} has {longest} rows."
         )
-    filler = as_array(op, "pad_value", pad_value)
-    _check_filler(op, filler, values)
+    filler = _as_filler(pad_value, values)
     padded = full((len(lengths), length, *values.shape[1:]), 0, values)
     padded[...] = pad_value if isinstance(pad_value, int | float) else like(filler, padded)
     padded[like(shape.sequence_ids, padded), like(shape.positions, padded)] = values
     return padded
 
 
-def _check_filler(op: str, filler: Array, values: Array) -> None:
+def _as_filler(pad_value: Any, values: Array) -> Any:
+    filler = as_array(_TO, "pad_value", pad_value)
     row_shape, dtype = tuple(values.shape[1:]), dtype_name(values)
     sizes = zip(reversed(filler.shape), reversed(row_shape), strict=False)
     if filler.ndim > len(row_shape) or any(size not in (1, want) for size, want in sizes):
-        raise ValueError(f"{op}: pad_value has shape {tuple(filler.shape)}; rows are {row_shape}.")
+        raise ValueError(f"{_TO}: pad_value has shape {tuple(filler.shape)}; rows are {row_shape}.")
     if not dtype.startswith(("int", "uint", "bool")):
-        return
+        return filler
     # Assignment would wrap -100 around to a valid token, or cut 0.5 down to 0.
     given = np.array(filler.tolist())
     with np.errstate(invalid="ignore"):
         if (given.astype(dtype) != given).any():
             raise ValueError(
-                f"{op}: pad_value is {given}, which {dtype} cannot hold. "
+                f"{_TO}: pad_value is {given}, which {dtype} cannot hold. "
                 "Choose another, or convert the values first."
             )
+    return filler
