@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.tensors.arrays import Array, HostArray, lasting_view, to_host
+from nopad.tensors.arrays import Array, HostArray, lasting_view
 from nopad.tensors.checks import as_integers, first_outside
 from nopad.tensors.offsets import sequence_ids, sequence_of
 
@@ -38,8 +38,15 @@ def index_dtype(entries: int, shape: tuple[int, ...]) -> type[np.signedinteger]:
     return np.int32 if max(entries, *shape) < _INT32_LIMIT else np.int64
 
 
-def check_csr(op: str, name: str, csr: Csr) -> None:
-    """Check all that kernels take for granted. Neither SciPy nor torch does so by default."""
+def checked_csr(op: str, name: str, csr: Csr) -> Csr:
+    """Bring index arrays of any kind to the host and to one dtype, and check them.
+
+    Kernels take all this for granted, and neither SciPy nor torch checks it by default.
+    """
+    pattern = [lasting_view(csr.indptr), lasting_view(csr.indices)]
+    if any(part.dtype != np.int32 for part in pattern):
+        pattern = [as_integers(op, f"the indices of {name}", part) for part in pattern]
+    csr = csr._replace(indptr=pattern[0], indices=pattern[1])
     indptr, indices, values, shape, by_column = csr
     lines, length = shape[::-1] if by_column else shape
     line, across = ("column", "row") if by_column else ("row", "column")
@@ -71,16 +78,6 @@ def check_csr(op: str, name: str, csr: Csr) -> None:
             f"{fault} {line} {sequence_of(indptr, entry)} has an entry in {across} "
             f"{indices[entry]}, but the shape is {shape}, so it must be in [0, {length})."
         )
-
-
-def checked_csr(op: str, name: str, csr: Csr) -> Csr:
-    """Bring index arrays of any kind to the host and to one dtype, and check them."""
-    pattern: tuple[Array, Array] = csr.indptr, csr.indices
-    parts = [lasting_view(part) for part in pattern]
-    if any(part.dtype != np.int32 for part in parts):
-        parts = [as_integers(op, f"the indices of {name}", part) for part in parts]
-    csr = csr._replace(indptr=to_host(parts[0]), indices=to_host(parts[1]))
-    check_csr(op, name, csr)
     return csr
 
 

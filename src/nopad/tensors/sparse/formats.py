@@ -89,6 +89,5 @@ def _from_scipy(op: str, name: str, matrix: Any) -> Csr:
         matrix = matrix.tocsr()
     shape = int(matrix.shape[0]), int(matrix.shape[1])
     values = as_array(op, name, matrix.data)
-    return checked_csr(
-        op, name, Csr(matrix.indptr, matrix.indices, values, shape, matrix.format == "csc")
-    )
+    csr = Csr(matrix.indptr, matrix.indices, values, shape, matrix.format == "csc")
+    return checked_csr(op, name, csr)

@@ -7,6 +7,7 @@ import numpy as np
 
 from nopad.tensors.arrays import Array, HostArray, dtype_name, is_torch, to_host
 from nopad.tensors.checks import as_array, as_int, as_integers, check_shape, first_outside
+from nopad.tensors.shape import read_only
 
 
 class RowSparse:
@@ -47,7 +48,7 @@ class RowSparse:
         values, indices = as_array(op, "values", values), _as_rows(op, "indices", indices, sizes[0])
         check_shape(op, "values", values, len(indices), *sizes[1:])
         check_rising(op, "indices", indices)
-        self._values, self._indices, self._shape = values, _read_only(indices.copy()), sizes
+        self._values, self._indices, self._shape = values, read_only(indices.copy()), sizes
 
     @property
     def values(self) -> Array:
@@ -107,7 +108,7 @@ class RowSparse:
 def trusted(values: Array, indices: HostArray, shape: Iterable[int]) -> RowSparse:
     """Build a `RowSparse` with no check and no copy. Inside an operator, it may hold a tensor."""
     rows = object.__new__(RowSparse)
-    rows._values, rows._indices, rows._shape = values, _read_only(indices), tuple(shape)
+    rows._values, rows._indices, rows._shape = values, read_only(indices.view()), tuple(shape)
     return rows
 
 
@@ -138,9 +139,3 @@ def _as_rows(op: str, name: str, rows: Any, count: int) -> HostArray:
             f"so it must be in [0, {count})."
         )
     return rows
-
-
-def _read_only(indices: HostArray) -> HostArray:
-    view = indices.view()
-    view.setflags(write=False)
-    return view

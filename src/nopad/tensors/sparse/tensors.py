@@ -9,7 +9,6 @@ from torch import Tensor
 
 from nopad.tensors import offsets
 from nopad.tensors.arrays import HostArray, lasting_view, like, to_host, to_torch
-from nopad.tensors.checks import on_one_device
 from nopad.tensors.sparse import row_sparse
 from nopad.tensors.sparse.csr import Csr, check_coordinates, checked_csr
 from nopad.tensors.sparse.kept_patterns import checked_once
@@ -19,7 +18,6 @@ from nopad.torch_bridge.transfers import is_on_host
 
 
 def from_tensor(op: str, name: str, tensor: Tensor) -> Csr | RowSparse:
-    on_one_device(op, **{name: tensor})
     shape: Any = tuple(tensor.shape)
     is_matrix = len(shape) == 2 and tensor.dense_dim() == 0
     checked = checked_csr if is_on_host(tensor) else checked_once
