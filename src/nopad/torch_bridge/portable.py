@@ -50,9 +50,10 @@ def differentiate(
         pairs = zip(operator.arrays_in(args), wanted, strict=True)
         tensors = [tensor.view_as(tensor) if need else tensor for tensor, need in pairs]
         results = run(operator, operator.with_arrays(args, tensors))
+    results = results if isinstance(results, tuple) else (results,)
     used = [
         (result, gradient)
-        for result, gradient in zip(_as_tuple(results), upstream, strict=False)
+        for result, gradient in zip(results, upstream, strict=False)
         if gradient is not None and result.requires_grad
     ]
     if not used:
@@ -65,7 +66,3 @@ def differentiate(
         )
     )
     return operator.with_arrays([None] * len(args), [next(found) if n else None for n in wanted])
-
-
-def _as_tuple(results: Any) -> tuple[Any, ...]:
-    return results if isinstance(results, tuple) else (results,)

@@ -94,6 +94,6 @@ class Graph(ABC):
         count = self.ReduceSum(self.cast(faults, "int64"), keepdims=0)
         return self.named(self.Gather([0], count), message)
 
-    @abstractmethod
     def named(self, value: Value, name: str) -> Value:
-        """Put `name` into that of the node which made `value`."""
+        """Put `name` into that of the node which made `value`, where the exporter keeps it."""
+        return value  # the one that traces names nodes after their modules

@@ -85,6 +85,3 @@ class _Graph(Graph):
 
     def rank(self, argument: Value) -> int:
         return self._types[argument].dim()
-
-    def named(self, value: Value, name: str) -> Value:
-        return value  # this exporter names nodes after their modules
