@@ -8,6 +8,7 @@ import pytest
 
 from nopad.decoding import NgramModel
 from nopad.io import FormatError
+from nopad.ngram.tables import unigram_scores
 from tests.ngram.arpa_files import SAMPLES
 
 FILES = {
@@ -54,6 +55,15 @@ def test_every_ngram_scores_as_in_the_arpa_file(name):
     text, arpa = " ".join(NGRAMS), NgramModel.load(SAMPLES / "small.arpa")
     scores = NgramModel.load(SAMPLES / name).scores(text)
     np.testing.assert_allclose(scores, arpa.scores(text), rtol=3e-7)
+
+
+@pytest.mark.parametrize("name", [*FILES, "small.arpa"])
+def test_the_scores_read_for_a_lexicon_are_those_of_each_word_alone(name, tmp_path):
+    (path := tmp_path / name).write_bytes((SAMPLES / name).read_bytes())
+    path.chmod(0o444)
+    lm = NgramModel.load(path)
+    alone = [lm.scores([word], begin=False, end=False)[0] for word in lm._words]
+    assert unigram_scores(lm._ngrams)[[*map(lm._id_of, lm._words)]].tolist() == alone
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -5,12 +5,11 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from nopad.cpu.jit import serial
 from nopad.decoding.scripts import is_mark, word_symbols
 from nopad.decoding.text_files import entries_of
 from nopad.decoding.vocabulary import Vocabulary
 from nopad.ngram.model import NgramModel
-from nopad.ngram.tables import Ngrams, score_word
+from nopad.ngram.tables import unigram_scores
 from nopad.ops.beam.cpu.trie import OUTSIDE, ROOT, build_trie, parents_in
 from nopad.ops.beam.cpu.words import BEGINS_A_WORD, IS_A_WORD, NONE, Lexicon, Model
 from nopad.tensors.arrays import HostArray
@@ -36,11 +35,7 @@ def build_lexicon(
     own = words_of(lm) if lm else []
     texts = own if listed is None else [*listed, *{*own}.difference(listed)]
     count = len(texts if listed is None else listed)
-    symbols = (
-        texts
-        if script is None
-        else [it if it.isalpha() else word_symbols(script, it) for it in texts]
-    )
+    symbols = [it if script is None or it.isalpha() else word_symbols(script, it) for it in texts]
     trie, nodes, offsets = build_trie(symbols)
     ends, listed_nodes = nodes[offsets[1:] - 1], nodes[: offsets[count]]
     kinds = np.zeros(len(trie.letters), np.int8)
@@ -49,9 +44,7 @@ def build_lexicon(
     ids, outlooks = np.full(len(kinds), NONE, np.int32), np.zeros(len(kinds), np.float32)
     if lm:
         ids[:], ids[ends] = lm._unknown_id, [lm._id_of(text) for text in texts]
-        unigrams = np.empty(len(lm._words), np.float32)
-        _score_alone(lm._ngrams, lm._empty_state, lm._empty_state.copy(), unigrams)
-        unigrams = unigrams.clip(-100)  # so that a weight of 0 makes no NaN
+        unigrams = unigram_scores(lm._ngrams).clip(-100)  # so that a weight of 0 makes no NaN
         per_letter = np.repeat(unigrams[ids[ends[:count]]], np.diff(offsets[: count + 1]))
         outlooks[:], outlooks[OUTSIDE], outlooks[ROOT] = -100, unigrams[lm._unknown_id], 0
         np.maximum.at(outlooks, listed_nodes, per_letter)
@@ -104,9 +97,3 @@ def check_model_fits(op: str, lm: NgramModel, vocabulary: Vocabulary) -> None:
             f"{op}: the vocabulary spells none of the language model's words, such as "
             f"{some[0]!r}: {vocabulary.why_unspelt(some[0])}. Use a model of its language."
         )
-
-
-@serial
-def _score_alone(ngrams: Ngrams, empty: HostArray, spare: HostArray, scores: HostArray) -> None:
-    for word in range(len(scores)):
-        scores[word] = score_word(ngrams, empty, word, spare)

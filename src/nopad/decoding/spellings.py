@@ -128,10 +128,8 @@ def _choose(
     stretches = (frames + stretch - 1) // stretch
     kept = allocate(call, (stretches + 1, count), np.float64)
     origins = allocate(call, (min(stretch, frames), count), np.int32)
-    best, best_states = (
-        allocate(call, (nodes, 2), np.float64),
-        allocate(call, (nodes, 2), np.int32),
-    )
+    best = allocate(call, (nodes, 2), np.float64)
+    best_states = allocate(call, (nodes, 2), np.int32)
     work = origins, best, best_states
     kept[0] = -np.inf
     kept[0, 0] = 0

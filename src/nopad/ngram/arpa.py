@@ -38,7 +38,8 @@ class _Text:
         self._source = source
         self.block, self.at, self.line = b"", 0, 1
 
-    def _read_block(self) -> None:
+    def _read_block(self) -> bool:
+        """Whether there was another."""
         block, rest = self._source.read(_BLOCK_BYTES), self._source.rest_of_line(_LONGEST_LINE)
         if len(rest) == _LONGEST_LINE:
             line = self.line + block.count(b"\n")
@@ -46,15 +47,11 @@ class _Text:
         self.block, self.at = block + rest, 0
         if block and not self.block.endswith(b"\n"):
             self.block += b"\n"
-
-    def has_more(self) -> bool:
-        if self.at == len(self.block):
-            self._read_block()
         return bool(self.block)
 
     def peek(self) -> bytes:
         """Move to a line that is not blank, and return it. At the end it is empty."""
-        while self.has_more():
+        while self.at < len(self.block) or self._read_block():
             if line := self.block[self.at : self.block.index(b"\n", self.at)].strip(b" \t\r"):
                 return line
             self.skip()

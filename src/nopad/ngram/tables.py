@@ -54,6 +54,12 @@ def make_ngrams(data: HostArray, levels: Sequence[Sequence[int]], is_trie: bool)
     return Ngrams(data, rows, len(rows), max(2 * len(rows) - 1, 1), is_trie)
 
 
+def unigram_scores(ngrams: Ngrams) -> HostArray:
+    """What `score_word` gives each id after the empty context."""
+    level = Level(*ngrams.levels[0])
+    return -abs(np.ndarray(level.size, np.float32, ngrams.data, level.start, [level.width]))
+
+
 NO_NGRAMS = make_ngrams(np.zeros(0, np.uint8), [], False)
 """It scores every word 0."""
 

@@ -36,21 +36,17 @@ def write_arpa(file: BinaryIO, ngrams: Ngrams, words: list[str], listing: list[H
 
 
 def _lines(ngrams: Ngrams, names: HostArray, ids: HostArray) -> Iterator[str]:
-    length = ids.shape[1]
-    weights = np.empty((1 + (length < ngrams.order), len(ids)), np.float32)
-    _look_up(ngrams, length, ids.astype(np.int64).ravel(), np.empty(length, np.int64), weights)
+    weights = np.empty((1 + (ids.shape[1] < ngrams.order), len(ids)), np.float32)
+    _look_up(ngrams, ids.astype(np.int64), weights)
     probabilities, *backoffs = weights.astype(str).tolist()  # the fewest digits that are exact
     texts = map(" ".join, names[ids].tolist())
     return map("\t".join, zip(probabilities, texts, *backoffs, strict=True))
 
 
 @serial
-def _look_up(
-    ngrams: Ngrams, length: int, ids: HostArray, one: HostArray, weights: HostArray
-) -> None:
-    for row in range(weights.shape[1]):
-        for position in range(length):
-            one[position] = ids[row * length + position]
-        at = place_of(ngrams, length, one)[0] + 8 * int(length > 1)
+def _look_up(ngrams: Ngrams, ids: HostArray, weights: HostArray) -> None:
+    length = ids.shape[1]
+    for row in range(len(ids)):
+        at = place_of(ngrams, length, ids[row])[0] + 8 * int(length > 1)
         for which in range(weights.shape[0]):
             weights[which, row] = read_at(ngrams.data, at + 4 * which, np.float32)
