@@ -26,6 +26,7 @@ from nopad.tensors.checks import (
     check_shape,
     first_outside,
 )
+from nopad.tensors.offsets import narrow
 from nopad.tensors.ragged import Ragged, check_ragged, shape_of
 from nopad.tensors.shape import Shape
 from nopad.tensors.text import FilePath
@@ -124,13 +125,10 @@ class Encoder:
         if len(ids) <= 2 * batch + shape.longest:
             return self._stack(self._embeddings(ids, types, shape), shape)
         # In parts, so that only the result grows with the input.
-        states, offsets = memory.empty((len(ids), self._stack.width), np.float32), shape.offsets
-        cuts = np.searchsorted(offsets, [*range(0, len(ids), batch), len(ids)])
+        states = memory.empty((len(ids), self._stack.width), np.float32)
+        cuts = np.searchsorted(shape.offsets, [*range(0, len(ids), batch), len(ids)])
         for first, last in pairwise(np.unique(cuts)):
-            rows, own = (
-                slice(offsets[first], offsets[last]),
-                offsets[first : last + 1] - offsets[first],
-            )
+            (own,), rows = narrow([shape.offsets], first, last)
             part = Shape("Encoder", "ids.offsets", own, int(own[-1]))
             states[rows] = self._states(ids[rows], None if types is None else types[rows], part)
         return states

@@ -134,13 +134,12 @@ class Weights:
         import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
 
         self.files, self._places = files, {}
-        self.unread: set[str] = set()
         for path in self._paths(folder):
             with self._open(path) as file:
                 for key in file.keys():  # noqa: SIM118
                     stem, dot, last = key.removeprefix(prefix).rpartition(".")
                     self._places[stem + dot + _OLD_NAMES.get(last, last)] = path, key
-        self.unread.update(self._places)
+        self.unread = set(self._places)
 
     def _paths(self, folder: str) -> list[Path]:
         files = self.files

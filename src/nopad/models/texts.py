@@ -26,12 +26,8 @@ class Tokenizer:
     ) -> None:
         core.no_padding()
         core.no_truncation()
-        self.core, self.longest, self._keeps_end, self._has_types = (
-            core,
-            longest,
-            keeps_end,
-            has_types,
-        )
+        self._core, self.longest = core, longest
+        self._keeps_end, self._has_types = keeps_end, has_types
         self._frames = {1: _frame(core.encode("a")), 2: _frame(core.encode("a", "a"))}
 
     def room(self, texts: int) -> int:
@@ -40,7 +36,7 @@ class Tokenizer:
 
     def split(self, text: str) -> "tokenizers.Encoding":
         """All of a text, without special tokens."""
-        return self.core.encode(text, add_special_tokens=False)
+        return self._core.encode(text, add_special_tokens=False)
 
     def __call__(self, *texts: str) -> Tokens:
         """One text or a pair, shortened to fit."""
@@ -69,7 +65,7 @@ class Tokenizer:
             "keeps_end": self._keeps_end,
             "has_types": self._has_types,
         }
-        return {"json": self.core.to_str(), "options": options}
+        return {"json": self._core.to_str(), "options": options}
 
     @classmethod
     def of_stored(cls, stored: dict[str, Any]) -> "Tokenizer":
