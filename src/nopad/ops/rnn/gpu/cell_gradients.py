@@ -24,20 +24,24 @@ def _arriving(
 @triton.jit(do_not_specialize=["first", "count"])
 def plain_gradient(
     tape: tl.tensor,
+    bounds: tl.tensor,
     d_y: tl.tensor,
     d_h: tl.tensor,
-    d_from_h: tl.tensor,
+    d_product: tl.tensor,
     places: tl.tensor,
     first: tl.int64,
     count: tl.int64,
-    H: tl.constexpr,
+    P: tl.constexpr,
     TAPE: tl.constexpr,
-    CANDIDATE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
-    line, place, j, live = locate(places, first, count, H)
-    new = tl.load(tape + (first + line) * TAPE + H + j, live)
-    d_new = _arriving(d_h, line * H + j, d_y, place * H + j, live)
-    tl.store(d_from_h + (first + line) * H + j, through(new, d_new, CANDIDATE), live)
+    line, place, j, live = locate(places, first, count, P)
+    unclipped = tl.load(tape + (first + line) * TAPE + TAPE - P + j, live)
+    d_total = through(unclipped, _arriving(d_h, line * P + j, d_y, place * P + j, live), ACTIVATION)
+    if bounds is not None:
+        _, stopped = clip(unclipped, bounds, False)
+        d_total = tl.where(stopped, 0, d_total)
+    tl.store(d_product + (first + line) * P + j, d_total, live)
 
 
 @triton.jit(do_not_specialize=["first", "count"])
@@ -99,28 +103,6 @@ def lstm_gradient(
     tl.store(out + 2 * H, d_g, live)
     tl.store(out + 3 * H, d_o, live)
     tl.store(d_c + own, d_previous, live)
-
-
-@triton.jit(do_not_specialize=["first", "count"])
-def projection_gradient(
-    tape: tl.tensor,
-    bounds: tl.tensor,
-    d_y: tl.tensor,
-    d_h: tl.tensor,
-    d_product: tl.tensor,
-    places: tl.tensor,
-    first: tl.int64,
-    count: tl.int64,
-    P: tl.constexpr,
-    TAPE: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-) -> None:
-    line, place, j, live = locate(places, first, count, P)
-    unclipped = tl.load(tape + (first + line) * TAPE + TAPE - P + j, live)
-    _, stopped = clip(unclipped, bounds, False)
-    d_new = _arriving(d_h, line * P + j, d_y, place * P + j, live)
-    d_raw = tl.where(stopped, 0, through(unclipped, d_new, ACTIVATION))
-    tl.store(d_product + (first + line) * P + j, d_raw, live)
 
 
 @triton.jit(do_not_specialize=["first", "count"])

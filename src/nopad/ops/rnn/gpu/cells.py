@@ -13,27 +13,34 @@ from nopad.ops.rnn.gpu.pointwise import activate, clip, locate
 
 @triton.jit(do_not_specialize=["first", "count"])
 def plain(
+    product: tl.tensor,
     from_x: tl.tensor,
-    from_h: tl.tensor,
+    bounds: tl.tensor,
     h: tl.tensor,
     y: tl.tensor,
     tape: tl.tensor,
     places: tl.tensor,
     first: tl.int64,
     count: tl.int64,
-    H: tl.constexpr,
+    P: tl.constexpr,
     TAPE: tl.constexpr,
-    CANDIDATE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
-    line, place, j, live = locate(places, first, count, H)
-    own = line * H + j
-    new = activate(tl.load(from_x + place * H + j, live) + tl.load(from_h + own, live), CANDIDATE)
+    """A plain RNN, which has no `bounds`, or an LSTM's projection, which has no `from_x`."""
+    line, place, j, live = locate(places, first, count, P)
+    own = line * P + j
+    total = tl.load(product + own, live)
+    if from_x is not None:
+        total += tl.load(from_x + place * P + j, live)
+    new = activate(total, ACTIVATION)
     if tape is not None:
         record = tape + (first + line) * TAPE + j
         tl.store(record, tl.load(h + own, live), live)
-        tl.store(record + H, new, live)
+        tl.store(record + TAPE - P, new, live)
+    if bounds is not None:
+        new, _ = clip(new, bounds, False)
     tl.store(h + own, new, live)
-    tl.store(y + place * H + j, new, live)
+    tl.store(y + place * P + j, new, live)
 
 
 @triton.jit(do_not_specialize=["first", "count"])
@@ -101,32 +108,6 @@ def lstm(
         tl.store(y + place * H + j, new, live)
     if cells is not None:
         tl.store(cells + place * H + j, cell, live)
-
-
-@triton.jit(do_not_specialize=["first", "count"])
-def projection(
-    product: tl.tensor,
-    bounds: tl.tensor,
-    h: tl.tensor,
-    y: tl.tensor,
-    tape: tl.tensor,
-    places: tl.tensor,
-    first: tl.int64,
-    count: tl.int64,
-    P: tl.constexpr,
-    TAPE: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-) -> None:
-    line, place, j, live = locate(places, first, count, P)
-    own = line * P + j
-    unclipped = activate(tl.load(product + own, live), ACTIVATION)
-    new, _ = clip(unclipped, bounds, False)
-    if tape is not None:
-        record = tape + (first + line) * TAPE + j
-        tl.store(record, tl.load(h + own, live), live)
-        tl.store(record + TAPE - P, unclipped, live)
-    tl.store(h + own, new, live)
-    tl.store(y + place * P + j, new, live)
 
 
 @triton.jit(do_not_specialize=["first", "count"])

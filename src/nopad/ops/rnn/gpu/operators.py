@@ -58,7 +58,7 @@ class _Layer:
 
     def bind(self, kernel: Any, *tensors: Tensor | None) -> Callable[[slice], None]:
         """A function that starts `kernel` on one step, with the constants that it names."""
-        network, options = self.network, self.options
+        network, options, is_lstm = self.network, self.options, self.options.mode == "lstm"
         known = {
             "H": network.hidden,
             "P": network.outputs,
@@ -67,7 +67,7 @@ class _Layer:
             "GATE": options.gate_activation,
             "CANDIDATE": options.candidate_activation,
             "CELL": options.cell_activation,
-            "ACTIVATION": options.proj_activation,
+            "ACTIVATION": options.proj_activation if is_lstm else options.candidate_activation,
             "CLIP_NAN": options.clip_nan,
             "RESET_AFTER": options.reset_after,
             "KEEPS_STATE": options.update_keeps_state,
@@ -145,7 +145,7 @@ def _forward_step(
             *work,
             layer.bind(cells.lstm, *shared, operand, None, kept, tape),
             _product(operand, layer.weights["weight_hr"].mT, projected),
-            layer.bind(cells.projection, projected, layer.proj_bounds, h, y, tape),
+            layer.bind(cells.plain, projected, None, layer.proj_bounds, h, y, tape),
         ]
     if layer.reset_before:
         work += [
@@ -154,7 +154,7 @@ def _forward_step(
         ]
     if layer.options.mode == "gru":
         return [*work, layer.bind(cells.gru, from_x, from_h, bias_hn, h, y, tape)]
-    return [*work, layer.bind(cells.plain, from_x, from_h, h, y, tape)]
+    return [*work, layer.bind(cells.plain, from_h, from_x, None, h, y, tape)]
 
 
 def _input_product(layer: _Layer, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -243,7 +243,7 @@ def _backward_step(
         if layer.network.projection:
             arguments = tape, layer.proj_bounds, d_y, d_h, records.projected
             work += [
-                layer.bind(cell_gradients.projection_gradient, *arguments),
+                layer.bind(cell_gradients.plain_gradient, *arguments),
                 _product(records.projected, layer.weights["weight_hr"], d_operand, by_record=True),
             ]
             upstream = None, d_cells, d_operand
@@ -254,7 +254,7 @@ def _backward_step(
             layer.bind(cell_gradients.gru_gradient, tape, d_y, d_h, d_from_h, records.candidate)
         )
     else:
-        work.append(layer.bind(cell_gradients.plain_gradient, tape, d_y, d_h, d_from_h))
+        work.append(layer.bind(cell_gradients.plain_gradient, tape, None, d_y, d_h, d_from_h))
     if layer.reset_before:
         d_n, w_hn = d_from_h[..., layer.candidate], w_hh[:, layer.candidate]
         work += [
