@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nopad.gpu.launch import device_offsets
 from nopad.ops.bag.portable import maxima
-from nopad.ops.rows.gpu.operators import checked_positions, sum_rows
+from nopad.ops.rows.gpu.operators import checked_positions, divisors, group, sum_rows
 from nopad.tensors.shape import Shape
 
 
@@ -29,7 +29,7 @@ def pool(
         is_real = torch.ones_like(ids, dtype=torch.bool)[:, None]
         return maxima(table[ids], _bags(offsets, ids), shape.sequences, is_real)
     out = sum_rows(offsets, ids, weights, table)
-    return out.div_(_sizes(offsets)) if mode == "mean" else out, ids.new_empty((0, out.shape[1]))
+    return out.div_(divisors(offsets)) if mode == "mean" else out, ids.new_empty((0, out.shape[1]))
 
 
 def table_gradient(
@@ -50,12 +50,12 @@ def table_gradient(
         won = upstream.new_zeros((len(ids) + 1, upstream.shape[1])).scatter_(0, winners, upstream)
         upstream, sources = won, torch.arange(len(ids), device=ids.device)
     elif mode == "mean":
-        upstream = upstream / _sizes(offsets)
-    keys, order = torch.sort(ids, stable=True)
-    rows = keys.unique_consecutive() if sparse_grad else torch.arange(size, device=ids.device)
-    groups = torch.searchsorted(keys, torch.cat([rows, rows.new_full((1,), size)]))
+        upstream = upstream / divisors(offsets)
+    rows, groups, order = group(ids, size, sparse=sparse_grad)
     sums = sum_rows(groups, sources[order], None if weights is None else weights[order], upstream)
-    return rows if sparse_grad else ids.new_empty(0), sums.div_(_sizes(groups)) if average else sums
+    if average:
+        sums.div_(divisors(groups))
+    return rows if sparse_grad else ids.new_empty(0), sums
 
 
 def weight_gradient(
@@ -78,7 +78,3 @@ def _real_terms(
 
 def _bags(offsets: Tensor, ids: Tensor) -> Tensor:
     return torch.repeat_interleave(offsets.diff(), output_size=len(ids))
-
-
-def _sizes(offsets: Tensor) -> Tensor:
-    return offsets.diff().clamp_(min=1)[:, None]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nopad.gpu.launch import device_copy, launch
 from nopad.gpu.tiles import tile_for
-from nopad.ops.rows.gpu.operators import sum_rows
+from nopad.ops.rows.gpu.operators import group, sum_rows
 from nopad.tensors.sparse.csr import Csr, checked_pattern
 from nopad.tensors.sparse.kept_patterns import on_device
 
@@ -32,9 +32,8 @@ def multiply(
     csr = Csr(indptr, indices, values, (rows, len(source)), by_column)  # type: ignore[arg-type]
     indptr, indices = _checked_pattern(csr, dense.device)
     if by_column:
-        keys, order = torch.sort(indices, stable=True)
-        indices, values = _lines(indptr, order), values[order]
-        indptr = torch.searchsorted(keys, torch.arange(rows + 1, device=keys.device))
+        _, by_row, order = group(indices, rows)
+        indptr, indices, values = by_row, _lines(indptr, order), values[order]
     out = sum_rows(indptr, indices, values, source)
     # `contiguous` may return a view, which the caller could not modify in place.
     return out.T.contiguous().detach() if on_right else out

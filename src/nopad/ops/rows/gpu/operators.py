@@ -47,9 +47,8 @@ def dense_gradient(
     average: bool,
 ) -> Tensor:
     size, slabs, width = shape[axis], math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
-    keys, order = _sort(_positions(indices, size, mode, upstream.device), size, frozen_row)
-    rows = upstream.view(slabs, len(keys), width).transpose(0, 1).flatten(1).contiguous()
-    offsets = torch.searchsorted(keys, torch.arange(size + 1, device=keys.device))
+    _, offsets, order = group(_positions(indices, size, mode, upstream.device), size, frozen_row)
+    rows = upstream.view(slabs, len(order), width).transpose(0, 1).flatten(1).contiguous()
     sums = _sum_repeats(offsets, order, rows, average)
     return sums.view(size, slabs, width).transpose(0, 1).contiguous().view(tuple(shape))
 
@@ -62,12 +61,10 @@ def sparse_gradient(
     frozen_row: int | None,
     average: bool,
 ) -> tuple[Tensor, Tensor]:
-    size = shape[0]
-    keys, order = _sort(_positions(indices, size, mode, upstream.device), size, frozen_row)
-    distinct = torch.cat([keys, keys.new_full((1,), size)]).unique_consecutive()
-    rows = upstream.view(len(keys), math.prod(shape[1:]))
-    sums = _sum_repeats(torch.searchsorted(keys, distinct), order, rows, average)
-    return distinct[:-1], sums.view(len(sums), *shape[1:])
+    positions = _positions(indices, shape[0], mode, upstream.device)
+    distinct, offsets, order = group(positions, shape[0], frozen_row, sparse=True)
+    sums = _sum_repeats(offsets, order, upstream.view(len(order), math.prod(shape[1:])), average)
+    return distinct, sums.view(len(sums), *shape[1:])
 
 
 def _check(indices: Tensor, size: int, mode: str) -> None:
@@ -85,11 +82,26 @@ def _positions(indices: Tensor, size: int, mode: str, device: torch.device) -> T
     return flat.clamp(0, size - 1) if mode == "clip" else flat % size
 
 
-def _sort(positions: Tensor, size: int, frozen_row: int | None) -> tuple[Tensor, Tensor]:
-    """The frozen row is renamed `size`, which puts it after the last sum."""
-    if frozen_row is not None:
-        positions = positions.masked_fill(positions == frozen_row, size)
-    return torch.sort(positions, stable=True)
+def group(
+    keys: Tensor, size: int, left_out: int | None = None, *, sparse: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Group the places of equal keys: each group's key, its offsets, and the places in order.
+
+    Every key below `size` has a group, or if `sparse`, every key that occurs.
+    """
+    if left_out is not None:  # renamed `size`, it comes after the last group
+        keys = keys.masked_fill(keys == left_out, size)
+    keys, order = torch.sort(keys, stable=True)
+    if sparse:
+        wanted = torch.cat([keys, keys.new_full((1,), size)]).unique_consecutive()
+    else:
+        wanted = torch.arange(size + 1, device=keys.device)
+    return wanted[:-1], torch.searchsorted(keys, wanted), order
+
+
+def divisors(offsets: Tensor) -> Tensor:
+    """The column that turns the sums of `sum_rows` into means."""
+    return offsets.diff().clamp_(min=1)[:, None]
 
 
 def _sum_repeats(offsets: Tensor, order: Tensor, rows: Tensor, average: bool) -> Tensor:
@@ -97,7 +109,7 @@ def _sum_repeats(offsets: Tensor, order: Tensor, rows: Tensor, average: bool) ->
         sums = _sum_repeats(offsets, order, torch.view_as_real(rows).flatten(1), average)
         return torch.view_as_complex(sums.view(len(sums), rows.shape[1], 2))
     sums = sum_rows(offsets, order, None, rows)
-    return sums.div_(offsets.diff().clamp_(min=1)[:, None]) if average else sums
+    return sums.div_(divisors(offsets)) if average else sums
 
 
 def sum_rows(offsets: Tensor, rows: Tensor, weights: Tensor | None, source: Tensor) -> Tensor:
