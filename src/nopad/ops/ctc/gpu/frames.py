@@ -45,6 +45,17 @@ def fill_norms(
 
 
 @triton.jit
+def own_sequence(batch: tl.tuple) -> tuple[tl.tensor, ...]:
+    """This program's sequence, its frames' bounds, and its labels with their place and number."""
+    offsets, labels, label_offsets = batch
+    sequence = tl.program_id(0).to(tl.int64)
+    begin, end = tl.load(offsets + sequence), tl.load(offsets + sequence + 1)
+    first_label = tl.load(label_offsets + sequence)
+    size = tl.load(label_offsets + sequence + 1) - first_label
+    return sequence, begin, end, labels + first_label, first_label, size
+
+
+@triton.jit
 def _slots_in_use(size: tl.tensor, slots: tl.tensor, classes: tl.tensor) -> tl.tensor:
     return tl.where(slots >= classes, classes, tl.minimum(size + 1, slots))
 
@@ -68,9 +79,7 @@ def _classes_of(
 def fill_occupancy(
     occupancy: tl.tensor,
     norms: tl.tensor,
-    offsets: tl.tensor,
-    labels: tl.tensor,
-    label_offsets: tl.tensor,
+    batch: tl.tuple,
     trails: tl.tensor,
     trail_offsets: tl.tensor,
     totals: tl.tensor,
@@ -86,12 +95,9 @@ def fill_occupancy(
 ) -> None:
     """For each frame of segment `index`, the share of the paths that is in each slot's class."""
     dtype: tl.constexpr = occupancy.dtype.element_ty
-    sequence = tl.program_id(0).to(tl.int64)
-    begin = tl.load(offsets + sequence) + index * segment
-    length = tl.minimum(segment, tl.load(offsets + sequence + 1) - begin)
-    first_label = tl.load(label_offsets + sequence)
-    size = tl.load(label_offsets + sequence + 1) - first_label
-    labels += first_label
+    sequence, begin, end, labels, _, size = own_sequence(batch)
+    begin += index * segment
+    length = tl.minimum(segment, end - begin)
     trails += tl.load(trail_offsets + sequence)
     total = tl.load(totals + sequence)
     loss = tl.abs(wide.rounded(total).to(dtype))  # it may overflow float32
@@ -140,9 +146,7 @@ def fill_gradient(
     logits: tl.tensor,
     norms: tl.tensor,
     occupancy: tl.tensor,
-    offsets: tl.tensor,
-    labels: tl.tensor,
-    label_offsets: tl.tensor,
+    batch: tl.tuple,
     classes: tl.int64,
     blank: tl.int64,
     slots: tl.int64,
@@ -152,10 +156,7 @@ def fill_gradient(
 ) -> None:
     """Write the softmax, if any, and then write the slots' classes again, less their occupancy."""
     dtype: tl.constexpr = gradient.dtype.element_ty
-    sequence = tl.program_id(0).to(tl.int64)
-    begin, end = tl.load(offsets + sequence), tl.load(offsets + sequence + 1)
-    first_label = tl.load(label_offsets + sequence)
-    size = tl.load(label_offsets + sequence + 1) - first_label
+    sequence, begin, end, labels, _, size = own_sequence(batch)
     weight, lanes = tl.load(weights + sequence), tl.arange(0, CLASSES)[None, :]
 
     for first in range(begin + tl.program_id(1) * FRAMES, end, tl.num_programs(1) * FRAMES):
@@ -174,7 +175,7 @@ def fill_gradient(
             tl.store(gradient + row + at + lanes, tl.where(finite, dense, scale), inside)
         tl.debug_barrier()
         for at in range(0, _slots_in_use(size, slots, classes), CLASSES):
-            own = _classes_of(at + lanes, labels + first_label, size, slots, classes, blank)
+            own = _classes_of(at + lanes, labels, size, slots, classes, blank)
             inside = exists & finite & (own >= 0)
             scores = tl.load(logits + row + own, inside)
             slope = -tl.load(occupancy + frames * slots + at + lanes, inside)

@@ -59,7 +59,7 @@ def forward(
     pairs = next((block for block in _PAIR_BLOCKS if block >= most_pairs), _PAIR_BLOCKS[-1])
 
     def run_sweep(index: int, directions: int) -> None:
-        arrays = logits, narrow_norms, *batch, states, edges, *results, losses
+        arrays = logits, narrow_norms, batch, states, edges, *results, losses
         numbers = rows, classes, blank, all_pairs, trail_size, segment, index, int(zero_infinity)
         launch(
             sweep, (count, directions), *arrays, *numbers, PAIRS=pairs, num_warps=-(-pairs // 32)
@@ -71,9 +71,7 @@ def forward(
         run_sweep(index, directions=2)
         grid = _frame_grid(count, min(rows, count * segment), _OCCUPANCY_TILE["FRAMES"])
         numbers = classes, blank, slots, trail_size, segment, index
-        launch(
-            fill_occupancy, grid, occupancy, norms, *batch, *results, *numbers, **_OCCUPANCY_TILE
-        )
+        launch(fill_occupancy, grid, occupancy, norms, batch, *results, *numbers, **_OCCUPANCY_TILE)
     if slots:  # the loss itself is right
         refuse_finite_masks("ctc_loss", losses)
     return losses, norms, occupancy
@@ -95,7 +93,7 @@ def backward(
     gradient, tile = torch.empty_like(logits), _score_tile(classes)
     # The caller's labels may have changed since. The kernel skips a label that is not a class.
     batch = device_offsets(shape, device), like(labels, logits), device_offsets(label_shape, device)
-    args = gradient, weights, logits, norms, occupancy, *batch, classes, blank, occupancy.shape[1]
+    args = gradient, weights, logits, norms, occupancy, batch, classes, blank, occupancy.shape[1]
     grid = _frame_grid(len(weights), rows, tile["FRAMES"])
     launch(fill_gradient, grid, *args, NORMALIZE=normalize, **tile)
     return gradient

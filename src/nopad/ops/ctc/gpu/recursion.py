@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from nopad.gpu import wide
+from nopad.ops.ctc.gpu.frames import own_sequence
 
 
 @triton.jit
@@ -58,9 +59,7 @@ def _emission(
 def sweep(
     logits: tl.tensor,
     norms: tl.tensor,
-    offsets: tl.tensor,
-    labels: tl.tensor,
-    label_offsets: tl.tensor,
+    batch: tl.tuple,
     states: tl.tensor,
     edges: tl.tensor,
     trails: tl.tensor,
@@ -85,10 +84,8 @@ def sweep(
     states at each frame; only the forward ones include that frame's emission.
     """
     KIND: tl.constexpr = states.dtype.element_ty
-    sequence, direction = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
-    begin, first_label = tl.load(offsets + sequence), tl.load(label_offsets + sequence)
-    frames = tl.load(offsets + sequence + 1) - begin
-    size = tl.load(label_offsets + sequence + 1) - first_label
+    sequence, begin, end, labels, first_label, size = own_sequence(batch)
+    direction, frames = tl.program_id(1).to(tl.int64), end - begin
     low = index * segment
     if (low >= frames) & (index > 0):
         return
@@ -101,7 +98,6 @@ def sweep(
     target = states + tl.where(forward, 3 + index, 1 - index % 2) * 2 * all_pairs
     trail = trails + direction * trail_size + tl.load(trail_offsets + sequence)
     trail_width = tl.where(trail_size > 0, size, 0)
-    labels += first_label
     begin += low
 
     lanes = tl.arange(0, PAIRS)

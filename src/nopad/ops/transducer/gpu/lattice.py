@@ -54,6 +54,16 @@ def _from_neighbour(
 
 
 @triton.jit
+def _grid_of(offsets: tl.tuple, utterance: tl.tensor) -> tl.tuple:
+    """Its first cell and frame in the batch, and how many frames and prefixes it has."""
+    frame_offsets, label_offsets, cell_offsets = offsets
+    first_frame, first_cell = tl.load(frame_offsets + utterance), tl.load(cell_offsets + utterance)
+    frames = tl.load(frame_offsets + utterance + 1) - first_frame
+    prefixes = tl.load(label_offsets + utterance + 1) - tl.load(label_offsets + utterance) + 1
+    return first_cell, first_frame, frames, prefixes
+
+
+@triton.jit
 def _locate(
     frame: tl.tensor, prefix: tl.tensor, row: tl.tensor, frames: tl.tensor, prefixes: tl.tensor
 ) -> tl.tuple:
@@ -97,9 +107,7 @@ def advance(
     trail: tl.tensor,
     edges: tl.tensor,
     totals: tl.tensor,
-    frame_offsets: tl.tensor,
-    label_offsets: tl.tensor,
-    cell_offsets: tl.tensor,
+    offsets: tl.tuple,
     cells: tl.int64,
     all_frames: tl.int64,
     goes_back: tl.int32,
@@ -107,9 +115,7 @@ def advance(
 ) -> None:
     """Write an utterance's row of `totals`, its loss as a pair, and if `goes_back` its trail."""
     utterance, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, PREFIXES)
-    first_frame, first_cell = tl.load(frame_offsets + utterance), tl.load(cell_offsets + utterance)
-    frames = tl.load(frame_offsets + utterance + 1) - first_frame
-    prefixes = tl.load(label_offsets + utterance + 1) - tl.load(label_offsets + utterance) + 1
+    first_cell, first_frame, frames, prefixes = _grid_of(offsets, utterance)
     tape, trail, edges = tape + first_cell, trail + first_cell, edges + first_frame
     zero = tl.zeros((PREFIXES,), tape.dtype.element_ty)
     rests, staying = zero, (zero, zero)
@@ -155,18 +161,14 @@ def retreat(
     trail: tl.tensor,
     edges: tl.tensor,
     totals: tl.tensor,
-    frame_offsets: tl.tensor,
-    label_offsets: tl.tensor,
-    cell_offsets: tl.tensor,
+    offsets: tl.tuple,
     cells: tl.int64,
     all_frames: tl.int64,
     PREFIXES: tl.constexpr,
 ) -> None:
     """Replace an utterance's scores on the tape by shares."""
     utterance, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, PREFIXES)
-    first_frame, first_cell = tl.load(frame_offsets + utterance), tl.load(cell_offsets + utterance)
-    frames = tl.load(frame_offsets + utterance + 1) - first_frame
-    prefixes = tl.load(label_offsets + utterance + 1) - tl.load(label_offsets + utterance) + 1
+    first_cell, first_frame, frames, prefixes = _grid_of(offsets, utterance)
     tape, trail, edges = tape + first_cell, trail + first_cell, edges + first_frame
     zero, strips = tl.zeros((PREFIXES,), tape.dtype.element_ty), (prefixes - 1) // PREFIXES + 1
     loss = tl.load(totals + 2 * utterance), tl.load(totals + 2 * utterance + 1)

@@ -83,7 +83,7 @@ class _Batch:
         trail, edges = tape.new_empty((2, self.cells * goes_back)), tape.new_empty((2, 2, frames))
         totals = tape.new_empty((count, 2))
         size = next((size for size in _STRIPS if size > self.labels.longest), _STRIPS[-1])
-        args = tape, trail, edges, totals, *self.offsets, self.cells, frames
+        args = tape, trail, edges, totals, self.offsets, self.cells, frames
         strip = {"PREFIXES": size, "num_warps": -(-size // 32)}
         launch(advance, (count,), *args, int(goes_back), **strip)
         if goes_back:  # the loss itself is right
