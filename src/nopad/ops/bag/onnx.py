@@ -27,12 +27,10 @@ def pool(
     if weights is not None:
         rows = g.Mul(rows, g.Unsqueeze(padding.pad(weights), [2]))
     rows = g.Where(is_real, rows, np.array(-np.inf if mode == "max" else 0, dtype))
-    pooled = g.reduce("ReduceMax" if mode == "max" else "ReduceSum", rows, 0)
+    pooled = g.extreme(mode, rows, dtype) if mode == "max" else g.reduce("ReduceSum", rows, 0)
     counts = g.reduce("ReduceSum", g.cast(is_real, "int64"), 0)
     if mode == "mean":
         pooled = g.Div(pooled, g.cast(g.Max(counts, 1), dtype))
-    elif mode == "max":  # whether that reduction passes NaN on is left to the runtime
-        nans = g.reduce("ReduceSum", g.cast(g.Not(g.Equal(rows, rows)), "int32"), 0)
-        pooled = g.Where(g.cast(nans, "bool"), np.array(np.nan, dtype), pooled)
+    elif mode == "max":
         pooled = g.Where(g.Greater(counts, 0), pooled, np.array(0, dtype))
     return padding.unpad_sequences(pooled), g.constant(np.zeros((0, 0), np.int64))

@@ -1,5 +1,6 @@
 """One recurrent layer in ONNX: its LSTM, GRU or RNN node, or a loop for what those lack."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -126,6 +127,15 @@ def _loops(
     dtype: str,
 ) -> tuple[list[Value], list[Value]]:
     """Return h and any c at every step, and after the last."""
+
+    def advance(
+        products: Value, times: Value, own: _Weights, g: Graph, index: Value, *state: Value
+    ) -> list[Value]:
+        time, cell = g.Gather(times, index), _Cell(g, layer, own, dtype)
+        new = getattr(cell, layer.options.mode.partition("_")[0])(g.Gather(products, time), *state)
+        live = g.Unsqueeze(g.Gather(padding.live, time), [1])
+        return [g.Where(live, *pair) for pair in zip(new, state, strict=True)] + new
+
     width, steps, finals = layer.options.cell.gates * layer.hidden, [], []
     for direction, own in enumerate(weights):
         if layer.options.preprojected:
@@ -137,32 +147,13 @@ def _loops(
         if direction or layer.options.reverse:
             times = g.Sub(g.Sub(padding.steps, 1), times)
         start = [g.Gather(part, direction) for part in state]
-        found = _loop(g, layer, padding, products, times, start, own, dtype)
+        found = g.loop(padding.steps, start, partial(advance, products, times, own))
         finals.append([g.Unsqueeze(part, [0]) for part in found[: len(state)]])
         steps.append([g.Gather(part, times) for part in found[len(state) :]])
     return (
         [g.Concat(*parts, axis=2) for parts in zip(*steps, strict=True)],
         [g.Concat(*parts, axis=0) for parts in zip(*finals, strict=True)],
     )
-
-
-def _loop(
-    g: Graph,
-    layer: Network,
-    padding: Padding,
-    products: Value,
-    times: Value,
-    start: list[Value],
-    weights: _Weights,
-    dtype: str,
-) -> list[Value]:
-    def advance(g: Graph, index: Value, *state: Value) -> list[Value]:
-        time, cell = g.Gather(times, index), _Cell(g, layer, weights, dtype)
-        new = getattr(cell, layer.options.mode.partition("_")[0])(g.Gather(products, time), *state)
-        live = g.Unsqueeze(g.Gather(padding.live, time), [1])
-        return [g.Where(live, *pair) for pair in zip(new, state, strict=True)] + new
-
-    return g.loop(padding.steps, start, advance)
 
 
 class _Cell:
