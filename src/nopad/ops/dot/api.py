@@ -111,6 +111,7 @@ def dot(
     return run(a, b, bool(transpose_a), bool(transpose_b), out_format, bool(sparse_grad))
 
 
+@uncompiled
 def to_format(a: Any, out_format: str) -> Any:
     """Convert between "dense", "csr" and "row_sparse" storage, keeping the dtype.
 
@@ -122,11 +123,6 @@ def to_format(a: Any, out_format: str) -> Any:
         [1]
     """
     check_choice("to_format", "out_format", out_format, _FORMATS)
-    return _to_format(a, out_format)
-
-
-@uncompiled
-def _to_format(a: Any, out_format: str) -> Any:
     block = Block.of(unpack("to_format", "a", a))
     _check_rank("to_format", "a", block.shape, out_format)
     return pack(_convert(block, out_format, _format_of(block) == out_format), a)

@@ -4,15 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from nopad.cpu.runtime import memory
 from nopad.ops.dot import definitions
 from nopad.ops.dot.cpu import operators as cpu
 from nopad.ops.dot.storage import Block, drop_empty_rows, keep_rows
 from nopad.ops.rows.api import pick
-from nopad.tensors.arrays import Array, HostArray, is_torch
+from nopad.tensors.arrays import Array, HostArray, check_room, is_torch
 from nopad.tensors.sparse.csr import Csr, index_dtype
 from nopad.tensors.sparse.row_sparse import locate
-from nopad.torch_bridge.forms import on_contents
 
 
 def multiply(left: Block, right: Block, out_format: str) -> Block:
@@ -52,11 +50,9 @@ def _narrow(core: Array | Csr, kept: HostArray, axis: int) -> Array | Csr:
     return keep_rows(core.T, kept).T if axis else keep_rows(core, kept)
 
 
-@on_contents
 def _check_fits(model: Any, entries: int, shape: tuple[int, int], out_format: str) -> None:
     index_bytes = np.dtype(index_dtype(entries, shape)).itemsize if out_format == "csr" else 0
-    if getattr(model, "is_cpu", True):  # a GPU refuses by itself
-        memory.check_fits(entries * (model.itemsize + index_bytes))
+    check_room((entries,), model, model.itemsize + index_bytes)
 
 
 def _multiply_sparse(a: Csr, b: Csr) -> Csr:

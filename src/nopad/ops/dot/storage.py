@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.runtime import memory
 from nopad.gpu.routing import on_gpu
 from nopad.ops.rows.api import by_row, pick, take_rows
 from nopad.ops.rows.cpu.indices import renumber
 from nopad.tensors import offsets
-from nopad.tensors.arrays import Array, HostArray, is_torch, like, to_host
+from nopad.tensors.arrays import Array, HostArray, check_room, is_torch, like, to_host
 from nopad.tensors.sparse import row_sparse
 from nopad.tensors.sparse.csr import Csr, index_dtype
 from nopad.tensors.sparse.row_sparse import RowSparse
@@ -145,6 +144,5 @@ def _is_nonzero(values: Any) -> HostArray:
 
 
 def _zeros(shape: tuple[int, ...], model: Any) -> Any:
-    if not on_gpu(model):  # where torch refuses at once what cannot fit
-        memory.check_fits(math.prod(shape) * model.itemsize)
+    check_room(shape, model)
     return model.new_zeros(shape) if is_torch(model) else np.zeros(shape, model.dtype)
