@@ -98,6 +98,37 @@ def test_a_call_that_needs_a_gradient_gets_one_after_calls_that_did_not():
     assert torch.equal(first, second)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_a_network_gives_the_same_on_lent_memory_as_in_training(dtype):
+    lstm = nopad.nn.LSTM(3, 4, 2, bidirectional=True, peepholes=True, dtype=dtype)
+    x, state = _batch(torch.as_tensor, [2, 0, 3], 3).to(dtype), torch.randn(2, 4, 3, 4).to(dtype)
+
+    def results():
+        y, cells, (h, c) = lstm.with_cells(x, tuple(state))
+        return y.values, cells.values, h, c
+
+    for _ in range(2):
+        with torch.no_grad():
+            served = results()
+        trained = results()
+        assert all(result.requires_grad for result in trained)
+        torch.testing.assert_close(served, trained, rtol=0, atol=0)
+
+
+@torch.no_grad()
+def test_dropout_acts_in_each_call_that_wants_no_gradient():
+    gru, x = nopad.nn.GRU(3, 8, 2, dropout=0.5), _batch(torch.as_tensor, [9], 3)
+    whole = gru.eval()(x)[0].values
+    for _ in range(2):
+        assert not torch.equal(gru.train()(x)[0].values, whole)
+
+
+def test_a_weight_that_hides_a_parameter_is_the_one_in_use():
+    table = nopad.nn.Embedding(3, 2)
+    vars(table)["weight"] = torch.ones(3, 2)
+    assert table(torch.tensor([1])).tolist() == [[1, 1]]
+
+
 def test_kinds_do_not_pile_up():
     x = _batch(np.asarray, [1], 2)
     for number in range(2 * prepared._MOST_KINDS):

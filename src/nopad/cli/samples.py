@@ -114,7 +114,7 @@ def _in_numpy(x: Ragged) -> Ragged:
 
 def _weights(make: Inputs, mode: str, projection: int = 0, **options: Any) -> dict[str, Array]:
     network = Network(parse_options("sample", mode, options), 1, 2, _WIDTH, 6, projection, True)
-    return {name: make.floats(*shape) for name, shape in network.shapes(0).items()}
+    return {name: make.floats(*shape) for name, shape in network.shapes().items()}
 
 
 def _recurrent(make: Inputs, mode: str, projection: int = 0, **options: Any) -> Any:

@@ -39,6 +39,7 @@ class _Recurrent(Layer, torch.nn.RNNBase, Generic[_State]):
             if parsed.peepholes and name.startswith("weight_hh"):
                 self._add_peephole(name.replace("_hh", "_peephole"), getattr(self, name))
         network = describe(type(self).__name__, parsed, self._weights())
+        self._weight_names = list(network.shapes())
         if network.inputs != self.input_size:
             raise ValueError(
                 f"{type(self).__name__}: with preprojected=True, input_size must be directions * "
@@ -55,7 +56,7 @@ class _Recurrent(Layer, torch.nn.RNNBase, Generic[_State]):
         self._options = options = parse_options(type(self).__name__, self.mode.lower(), {})
         sizes = self.input_size, self.hidden_size, self.proj_size
         network = Network(options, self.num_layers, 1 + self.bidirectional, *sizes, self.bias)
-        self._weight_names = [name for k in range(self.num_layers) for name in network.shapes(k)]
+        self._weight_names = list(network.shapes())
         detach_flat_weights(self)
 
     def _release(self) -> None:
@@ -94,7 +95,7 @@ class _Recurrent(Layer, torch.nn.RNNBase, Generic[_State]):
 
     def _weights(self) -> dict[str, Tensor]:
         # Looked up on each call, so that pruning, parametrisations and weight dropout are seen.
-        return {name: getattr(self, name) for name in self._weight_names}
+        return {name: self._weight(name) for name in self._weight_names}
 
     def forward(self, input: _Input, hx: _State | None = None) -> tuple[_Input, _State]:
         """Run a `Ragged`, a `PackedSequence` or a dense tensor. The output is of the same kind."""

@@ -124,9 +124,10 @@ class Operator:
             return self.cpu(*self.with_arrays(self.with_shapes(args), arrays))
         if (borrowed := self.borrow(arrays)) is None or not self.has_back_end(arrays):
             return bridge.registry.dispatch(self, args)
+        output = self.run(shaped := self.with_shapes(args), arrays, borrowed)
         if self.gradient is not None and bridge.eager.needs_gradient(arrays):
-            return bridge.eager.recorder(self)(self.with_shapes(args), borrowed, *arrays)
-        return self.run(self.with_shapes(args), arrays, borrowed)
+            return bridge.eager.recorder(self)((shaped, output), *arrays)
+        return output
 
     @staticmethod
     def borrow(tensors: Sequence[Any]) -> list[Any] | None:

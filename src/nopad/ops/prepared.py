@@ -48,14 +48,14 @@ class Prepared:
                 _keep(self._ways, kind, self._find_way(given, args))
             return self._call_checked(given, args)
         arguments, constants, finish = way
-        operator, lent = self._operator, arguments(parts := parts + constants)
-        if kind[-1] and operator.gradient is not None:
-            parts[: len(given)] = _values_of(given)
-            args, record = arguments(parts), bridge.eager.recorder(operator)
-            result = record(args, operator.arrays_in(lent), *operator.arrays_in(args))
-            return result[0] if type(result) is tuple else result
-        result = operator.cpu(*lent)
-        return finish(result[0] if type(result) is tuple else result)
+        operator = self._operator
+        result = operator.cpu(*arguments(parts := parts + constants))
+        if not kind[-1] or operator.gradient is None:
+            return finish(result[0] if type(result) is tuple else result)
+        parts[: len(given)] = _values_of(given)
+        call = (args := arguments(parts)), bridge.eager.to_tensors(result)
+        result = bridge.eager.recorder(operator)(call, *operator.arrays_in(args))
+        return result[0] if type(result) is tuple else result
 
     def _call_checked(self, given: Sequence[Any], args: Sequence[Any]) -> Any:
         """Where `check` has widened half precision, the result is rounded back."""
@@ -106,15 +106,18 @@ def once_per_kind(
 ) -> Callable[..., tuple[_T, list[Any]]]:
     """The same for the checks of a call that runs several operators.
 
-    `check(settings, *arrays)` returns what it has found, and the arrays as the operators take them.
+    `check(settings, x, *arrays)` returns what it has found, and the arrays as the operators take
+    them, followed by the `Ragged` x. A later call that wants no gradient, and `may_lend`, gets
+    their memory instead, followed by the `Shape`.
     """
     findings: dict[Any, _T] = {}
 
-    def call(settings: Hashable, *given: Any) -> tuple[_T, list[Any]]:
-        if (kind := _parts_and_kind(given).pop()) is None:
+    def call(settings: Hashable, *given: Any, may_lend: bool) -> tuple[_T, list[Any]]:
+        parts = _parts_and_kind(given)
+        if (kind := parts.pop()) is None:
             return check(settings, *given)
         if (found := findings.get((settings, kind))) is not None:
-            return found, _values_of(given)
+            return found, parts if may_lend and not kind[-1] else [*_values_of(given), given[0]]
         found, arrays = check(settings, *given)
         if all(map(is_, arrays, _values_of(given))):
             _keep(findings, (settings, kind), found)

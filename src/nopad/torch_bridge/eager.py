@@ -52,17 +52,16 @@ def to_tensors(value: Any) -> Any:
 
 @functools.cache
 def recorder(operator: "Operator") -> Callable[..., Any]:
-    """`(args, borrowed, *tensors)` runs the operator as its `run` does, and records the call."""
+    """`((args, output), *tensors)` records a finished call, and returns its output."""
     unneeded = [False] * len(operator.kinds)
 
-    def forward(ctx: Any, args: Sequence[Any], borrowed: list[Any], *tensors: Tensor) -> Any:
-        output = operator.run(args, tensors, borrowed)
-        save(operator, ctx, args, tensors, output)
-        return output
+    def forward(ctx: Any, call: tuple[Sequence[Any], Any], *tensors: Tensor) -> Any:
+        save(operator, ctx, call[0], tensors, call[1])
+        return call[1]
 
     def backward(ctx: Any, *upstream: Any) -> Any:
-        needs = operator.with_arrays(unneeded, ctx.needs_input_grad[2:])
-        return None, None, *operator.arrays_in(differentiate(operator, ctx, needs, upstream))
+        needs = operator.with_arrays(unneeded, ctx.needs_input_grad[1:])
+        return None, *operator.arrays_in(differentiate(operator, ctx, needs, upstream))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     return internals.direct_apply(type(operator.name, (torch.autograd.Function,), methods))

@@ -62,9 +62,8 @@ def dispatch(operator: "Operator", args: Sequence[Any]) -> Any:
 
 @uncompiled
 def _between_graphs(operator: "Operator", args: Sequence[Any]) -> Any:
-    tensors = operator.arrays_in(args)
-    if (borrowed := operator.borrow(tensors)) is not None:
-        return eager.recorder(operator)(operator.with_shapes(args), borrowed, *tensors)
+    if operator.borrow(operator.arrays_in(args)) is not None:
+        return operator(*args)
     return getattr(torch.ops.nopad, operator.name).default(*operator.to_plain(args))
 
 

@@ -11,8 +11,7 @@ from nopad.ops.rnn.shapes import Network
 
 def layout(network: Network) -> dict[str, tuple[int, ...]]:
     """Torch's name and the shape of each weight. MXNet has all matrices first, then all biases."""
-    weights = [it for layer in range(network.layers) for it in network.shapes(layer).items()]
-    return dict(sorted(weights, key=lambda weight: weight[0].startswith("bias")))
+    return dict(sorted(network.shapes().items(), key=lambda weight: weight[0].startswith("bias")))
 
 
 def unpack(network: Network, op: str, parts: Weights) -> tuple[Weights, dict[str, Any]]:

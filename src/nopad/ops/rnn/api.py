@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from nopad import torch_bridge as bridge
 from nopad.cpu.instructions import has_bfloat16_dot
 from nopad.gpu.routing import on_gpu
 from nopad.ops.prepared import once_per_kind
@@ -12,6 +13,7 @@ from nopad.ops.rnn.shapes import Network, describe, layers_of, split_state
 from nopad.tensors.arrays import Array, is_torch, namespace
 from nopad.tensors.checks import as_floats, check_shape, in_dtype_of
 from nopad.tensors.ragged import Ragged, check_ragged, count_sequences, shape_of, with_result
+from nopad.tensors.shape import Shape
 from nopad.torch_bridge.forms import may_train, unless_jit_traced, unless_traced, unless_transformed
 
 HAS_BFLOAT16 = has_bfloat16_dot()  # without the instruction, float32 is faster too
@@ -51,14 +53,17 @@ def run(
     """
     check_cells(op, options, with_cells)
     given = x, *split_state(op, options.mode, state), *weights.values()
-    network, (values, h, c, *floats) = _check((op, options, *weights), *given)
-    if HAS_BFLOAT16 and _is_under_autocast(values):
+    network, arrays = _check((op, options, *weights), *given, may_lend=not dropout)
+    values, h, c, *floats, batch = arrays
+    if HAS_BFLOAT16 and _is_under_autocast(x.values):
         network = Network(*network[:-1], True)
 
-    weights = dict(zip(weights, floats))  # noqa: B905  (a keyword doubles its cost)
-    y, cells, h, c = results = run_layers(network, values, x, h, c, weights, dropout, with_cells)
-    if values is not x.values:
-        y, cells, h, c = [in_dtype_of(result, x.values) for result in results]
+    results = run_layers(network, values, batch, h, c, floats, dropout, with_cells)
+    if values is not x.values and batch is x:
+        results = tuple([in_dtype_of(result, x.values) for result in results])
+    elif values is not x.values:
+        results = bridge.eager.to_tensors(results)
+    y, cells, h, c = results
     state = (h, c) if options.mode == "lstm" else h
     return with_result(x, y), with_result(x, cells) if with_cells else None, state
 
@@ -68,13 +73,13 @@ def _check(settings: Any, x: Ragged, h: Any, c: Any, *weights: Any) -> tuple[Net
     op, options, *names = settings
     check_ragged(op, "x", x)
     floats = as_floats(op, x=x.values, h=h, c=c, **dict(zip(names, weights, strict=True)))
-    network = describe(op, options, dict(zip(names, floats[3:], strict=True)))
+    network = describe(op, options, named := dict(zip(names, floats[3:], strict=True)))
     check_call(op, network, floats[0], count_sequences(x), *floats[1:3])
-    return network, floats
+    return network, [*floats[:3], *[named[name] for name in network.shapes()], x]
 
 
 def _is_under_autocast(x: Array) -> bool:
-    if not is_torch(x) or not x.is_cpu or x.itemsize != 4:
+    if not is_torch(x) or not x.is_cpu or x.itemsize == 8:
         return False
     torch = namespace(x)
     return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
@@ -86,7 +91,7 @@ def run_layers(
     batch: Ragged,
     h: Any,
     c: Any,
-    weights: Mapping[str, Any],
+    weights: list[Any],
     dropout: float,
     with_cells: bool,
 ) -> tuple[Array, ...]:
@@ -102,22 +107,21 @@ def _run_in_turn(
     batch: Ragged,
     h: Any,
     c: Any,
-    weights: Mapping[str, Any],
+    weights: list[Any],
     dropout: float,
     with_cells: bool = False,
     run_layer: Callable[..., tuple[Any, ...]] | None = None,
 ) -> tuple[Array, ...]:
     run_layer, finals = run_layer or _run_layer, []
-    for number, (layer, names) in enumerate(layers_of(network)):
+    for number, (layer, places) in enumerate(layers_of(network)):
         if number and dropout and is_torch(values):
             values = namespace(values).nn.functional.dropout(values, dropout)
         state = [h, c]
         if network.layers > 1:
             own = slice(number * network.directions, (number + 1) * network.directions)
             state = [None if part is None else part[own] for part in state]
-        own_weights = [weights[name] for name in names]
         keeps_cells = with_cells and number == network.layers - 1
-        values, cells, *final = run_layer(values, batch, state, own_weights, keeps_cells, layer)
+        values, cells, *final = run_layer(values, batch, state, weights[places], keeps_cells, layer)
         finals.append(final)
     if network.layers > 1:
         final = [namespace(values).concatenate([each[part] for each in finals]) for part in (0, 1)]
@@ -140,23 +144,23 @@ def _run_on_gpu(
     batch: Ragged,
     h: Any,
     c: Any,
-    weights: Mapping[str, Any],
+    weights: list[Any],
     dropout: float,
 ) -> tuple[Array, ...]:
     from nopad.ops.rnn.gpu import cudnn
 
     if not cudnn.covers(network) or not cudnn.takes(shape := shape_of("rnn", "x.offsets", batch)):
         return _run_in_turn(values, network, batch, h, c, weights, dropout)
-    ordered = [weights[name] for _, names in layers_of(network) for name in names]
-    y, h, c = cudnn.run_in_autocast_dtype(network, values, shape, h, c, ordered, dropout)
+    y, h, c = cudnn.run_in_autocast_dtype(network, values, shape, h, c, weights, dropout)
     return y, y.new_empty(len(y), 0), h, c
 
 
 def _run_layer(
     x: Any, batch: Ragged, state: list[Any], weights: list[Any], with_cells: bool, layer: Network
 ) -> tuple[Any, ...]:
-    taped = may_train(x, *state, *weights)
-    return LAYER(x, batch, *state, weights, with_cells, taped, layer)[:4]
+    if type(batch) is Shape:  # the arrays are lent
+        return LAYER.cpu(x, batch, *state, weights, with_cells, False, layer)[:4]
+    return LAYER(x, batch, *state, weights, with_cells, may_train(x, *state, *weights), layer)[:4]
 
 
 def check_cells(op: str, options: Options, with_cells: bool) -> None:

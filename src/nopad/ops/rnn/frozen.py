@@ -71,9 +71,10 @@ class FrozenRNN:
         self._network = describe(op, parsed, self._weights)
         if precision == "int8":
             _check_quantisable(self._weights)
+        self._ordered = [self._weights[name] for name in self._network.shapes()]
         self._dtype = self._weights["weight_hh_l0"].dtype
         self._stacks: dict[Any, Stack] = {}
-        self._on_devices: dict[Any, dict[str, Array]] = {}
+        self._on_devices: dict[Any, list[Any]] = {}
 
     @uncompiled
     def __call__(self, x: Ragged[ArrayT], state: Any = None) -> tuple[Ragged[ArrayT], Any]:
@@ -142,7 +143,7 @@ class FrozenRNN:
         form, single = FORMATS[self._precision], np.dtype(np.float32)
         if self._precision != "full" and dtype != single:
             return Widened(self._stacks.get(single) or self._pack(single))
-        return self._stacks.setdefault(dtype, Stack(self._network, self._weights, dtype, form))
+        return self._stacks.setdefault(dtype, Stack(self._network, self._ordered, dtype, form))
 
     def _run_on_gpu(
         self, x: Any, batch: Ragged | None, h: Any, c: Any, with_cells: bool
@@ -158,12 +159,11 @@ class FrozenRNN:
 
         network, key = self._network, (x.device, x.dtype)
         if key not in self._on_devices:
-            names = [name for layer in range(network.layers) for name in network.shapes(layer)]
-            copies = [like(self._weights[name], x).to(x.dtype) for name in names]
+            copies = [like(weight, x).to(x.dtype) for weight in self._ordered]
             copies = cudnn.flattened(network, copies) if cudnn.covers(network) else copies
             # The next call may come on another stream, which would not wait for these copies.
             torch.get_device_module(x.device).synchronize(x.device)
-            self._on_devices[key] = dict(zip(names, copies, strict=True))
+            self._on_devices[key] = copies
         batch = trusted(x, [np.arange(len(x) + 1)]) if batch is None else batch
         with torch.no_grad():
             return run_layers(network, x, batch, h, c, self._on_devices[key], 0.0, with_cells)

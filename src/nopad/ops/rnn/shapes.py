@@ -51,10 +51,11 @@ class Network(NamedTuple):
             shapes["weight_peephole"] = (3, self.hidden)
         return shapes
 
-    def shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
-        """The shape of each weight of a layer, by its full name, the forward direction first."""
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each weight by its full name, in the order in which back ends take them."""
         return {
             f"{role}_l{layer}{suffix}": shape
+            for layer in range(self.layers)
             for suffix in _SUFFIXES[: self.directions]
             for role, shape in self.roles(layer).items()
         }
@@ -80,9 +81,14 @@ def from_plain(codes: Sequence[int], clips: Sequence[float]) -> Network:
 
 
 @remembered
-def layers_of(network: Network) -> list[tuple[Network, list[str]]]:
-    """Each layer, and the names of its weights in the order in which a back end takes them."""
-    return [(network.layer(k), list(network.shapes(k))) for k in range(network.layers)]
+def layers_of(network: Network) -> list[tuple[Network, slice]]:
+    """Each layer, and where its weights are in the order of `Network.shapes`."""
+    layers, start = [], 0
+    for number in range(network.layers):
+        end = start + len(network.roles(number)) * network.directions
+        layers.append((network.layer(number), slice(start, end)))
+        start = end
+    return layers
 
 
 def describe(op: str, options: Options, weights: Mapping[str, Array]) -> Network:
@@ -100,9 +106,7 @@ def _as_numbers(shapes: list[tuple[str, Any]]) -> tuple[tuple[str, Any], ...]:
 def _describe(op: str, options: Options, shapes: tuple[tuple[str, Any], ...]) -> Network:
     weights = {name: tuple(shape) for name, shape in shapes}
     network = _infer(op, options, weights)
-    expected = {
-        name: shape for k in range(network.layers) for name, shape in network.shapes(k).items()
-    }
+    expected = network.shapes()
     for name, shape in expected.items():
         if name not in weights:
             raise ValueError(

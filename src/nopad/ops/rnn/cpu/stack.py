@@ -1,7 +1,6 @@
 """All the layers of a network, packed once for inference in one dtype and one operand format."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,12 +23,12 @@ _MATRICES = ("weight_ih", "weight_hh", "weight_hr")
 
 class Stack:
     def __init__(
-        self, network: Network, weights: Mapping[str, HostArray], dtype: Any, form: Format
+        self, network: Network, weights: list[HostArray], dtype: Any, form: Format
     ) -> None:
         self._layers = []
-        for number, (layer, names) in enumerate(layers_of(network)):
+        for number, (layer, places) in enumerate(layers_of(network)):
             engine = engine_of(layer, dtype, form)
-            own = [weights[name].astype(dtype, copy=False) for name in names]
+            own = [weight.astype(dtype, copy=False) for weight in weights[places]]
             if form is INT8:
                 packed = _guarded(engine.layout, layer, own, is_first=number == 0)
             else:
