@@ -14,7 +14,7 @@ from nopad.cpu.jit import inline, subroutine
 from nopad.cpu.packing import clear
 from nopad.cpu.runtime.call import Call, allocate, allocate_zeros, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, poll, run, task_count
-from nopad.cpu.simd import fma, lanes, load, prefetch, splat, store, sum_lanes, where
+from nopad.cpu.simd import fma, lanes, load, load_two, prefetch, splat, store, sum_lanes, where
 from nopad.cpu.vecmath import exp_nonpositive
 from nopad.ops.attention.cpu.bias import add_bias, add_diagonals, columns_of
 from nopad.ops.attention.cpu.blocks import (
@@ -259,13 +259,13 @@ def _through_softmax(
     block: Block, scores: HostArray, slopes: HostArray, norms: HostArray, row: int, means: HostArray
 ) -> None:
     """Turn scores into weights, and the weights' gradients into the scores'."""
-    for i in range(0, block.queries, lanes(scores)):
-        left, mean = block.queries - i, load(means, i)
-        peak, factor = load(norms[0], row + i, left), load(norms[1], row + i, left)
+    for i in range(0, block.queries, 2 * lanes(scores)):
+        left, mean = block.queries - i, load_two(means, i)
+        peak, factor = load_two(norms[0], row + i, left), load_two(norms[1], row + i, left)
         for at in range(i, block.keys * SCORE_ROW, SCORE_ROW):
-            weight = exp_nonpositive(load(scores, at) - peak) * factor
+            weight = exp_nonpositive(load_two(scores, at) - peak) * factor
             store(scores, at, weight)
-            store(slopes, at, weight * (load(slopes, at) - mean))
+            store(slopes, at, weight * (load_two(slopes, at) - mean))
 
 
 @subroutine

@@ -27,6 +27,7 @@ CHUNK = 256  # queries that share one copy of a block of keys
 SCORE_ROW = TILE + 16  # an odd number of cache lines, so that a column fills no cache set
 STRIP = KEYS * SCORE_ROW  # after a block of scores, there is room for a number per diagonal
 NANOSECONDS_PER_MULTIPLY_ADD = 1 / 40
+ROWS_AHEAD = 8  # a head's rows lie too far apart for the processor to foresee the next
 _STAGGER = 336  # keeps the starts of a worker's buffers in different cache sets
 _SETUP_ROWS = 12  # copying a row in and out costs as much as this many scores
 
@@ -137,7 +138,7 @@ def copy_in(
     for i in range(rows):
         at = ((row + i) * heads + head) * width
         for j in range(0, width, lanes(x)):
-            prefetch(x, at + width + j)  # the next head's
+            prefetch(x, at + ROWS_AHEAD * heads * width + j)
             part = load(x, at + j, width - j) * scale
             store(out, i * room + j, part)
             wild |= to_bits(part * part * 0)

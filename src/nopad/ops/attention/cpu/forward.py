@@ -5,13 +5,14 @@ import math
 from nopad.cpu.jit import inline, routine
 from nopad.cpu.runtime.call import Call, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, poll, run, task_count
-from nopad.cpu.simd import lanes, load, maximum, prefetch, splat, store, where
+from nopad.cpu.simd import lanes, load, load_two, maximum, prefetch, splat, store, where
 from nopad.cpu.vecmath import exp_nonpositive
 from nopad.ops.attention.cpu.bias import add_bias
 from nopad.ops.attention.cpu.blocks import (
     CHUNK,
     KEYS,
     NANOSECONDS_PER_MULTIPLY_ADD,
+    ROWS_AHEAD,
     SCORE_ROW,
     TILE,
     Block,
@@ -114,7 +115,7 @@ def _attend_chunk(
         at = ((q_row + query + i) * heads + head) * out_width
         factor = splat(state[_FACTOR + i], out)
         for j in range(0, out_width, lanes(out)):
-            prefetch(out, at + out_width + j)
+            prefetch(out, at + ROWS_AHEAD * heads * out_width + j)
             # A query that saw no key has no sums.
             mean = where(factor == 0, 0, load(sums, i * room + j) * factor)
             store(out, at + j, mean, out_width - j)
@@ -123,22 +124,22 @@ def _attend_chunk(
 @inline
 def _to_weights(block: Block, scores: HostArray, state: HostArray) -> None:
     """Replace scores by their exponentials, relative to the largest so far."""
-    for i in range(0, block.queries, lanes(scores)):
+    for i in range(0, block.queries, 2 * lanes(scores)):
         last = i + (block.keys - 1) * SCORE_ROW
-        old = load(state, _PEAK + i)
+        old = load_two(state, _PEAK + i)
         even = odd = old
         for at in range(i, last + 1, 2 * SCORE_ROW):  # two chains, so that neither waits
-            even = maximum(load(scores, at), even)
-            odd = maximum(load(scores, min(at + SCORE_ROW, last)), odd)
-        peak, total = maximum(even, odd), splat(0, scores)
+            even = maximum(load_two(scores, at), even)
+            odd = maximum(load_two(scores, min(at + SCORE_ROW, last)), odd)
+        peak, total = maximum(even, odd), splat(0, old)
         shift = where(peak == -math.inf, 0, peak)
         for at in range(i, last + 1, SCORE_ROW):
-            weight = exp_nonpositive(load(scores, at) - shift)
+            weight = exp_nonpositive(load_two(scores, at) - shift)
             store(scores, at, weight)
             total += weight
         factor = exp_nonpositive(old - shift)
         store(state, _PEAK + i, peak)
-        store(state, _TOTAL + i, load(state, _TOTAL + i) * factor + total)
+        store(state, _TOTAL + i, load_two(state, _TOTAL + i) * factor + total)
         store(state, _FACTOR + i, factor)
 
 
