@@ -33,10 +33,10 @@ def gather_along(a: HostArray, indices: HostArray, axis: int, mode: str = "raise
         positions = resolve(indices, size, mode).reshape(indices.shape)
         out[...] = a[(slice(None),) * axis + (positions,)]
         return out
-    copy, slabs = _gather_for(indices.dtype, a.dtype.alignment), math.prod(shape[:axis])
-    args = a if is_dense else to_host(a), out, (slabs, size, indices.size, out.nbytes)
-    if not copy(indices, *args):
-        copy(resolve(indices, size, mode), *args)
+    copy, a = _gather_for(indices.dtype, a.dtype.alignment), a if is_dense else to_host(a)
+    sizes = math.prod(shape[:axis]) if axis else 1, size, indices.size, out.nbytes
+    if not copy(indices, a, out, sizes):
+        copy(resolve(indices, size, mode), a, out, sizes)
     return out
 
 
