@@ -112,6 +112,19 @@ def test_cuts_and_threads_change_nothing(pruning, tiny_lm, rng, use_threads):
         assert stream.hypotheses() == results
 
 
+@pytest.mark.parametrize("lexicon", [None, ["a", "b", "ab", "abb"]], ids=["open", "closed"])
+def test_silence_under_a_floor_equals_silence_with_no_other_label(lexicon, tiny_lm, rng):
+    logits = rng.uniform(-1, 1, (60, 4))
+    is_silent = rng.random(60) < 0.7
+    results = []
+    for others, floor in (-60, -10), (-np.inf, None):
+        logits[is_silent, 1:] = others
+        options = {"lexicon": lexicon, "label_floor": floor, "beam_margin": 8}
+        results.append(decode(CTCDecoder(LETTERS, lm=tiny_lm, n_best=5, **options), logits))
+    assert len(results[0]) == 5
+    assert results[0] == results[1]
+
+
 def test_edge_cases_touch_only_their_sequence():
     good, bad = spoken("ab", LETTERS), np.full((2, 4), np.nan)
     (first,), (second,), (third,) = CTCDecoder(LETTERS)(Ragged.from_list([good, bad, good[:0]]))

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nopad.cpu.compiler.tracing import traced
+from nopad.cpu.compiler.tracing import Variable, traced, when
 from nopad.cpu.jit import inline, routine, subroutine
 from nopad.cpu.runtime.scheduler import poll
-from nopad.cpu.simd import Vector, lanes, load, max_lanes, maximum, minimum, store, where
+from nopad.cpu.simd import Vector, any_lane, lanes, load, max_lanes, maximum, store, where
 from nopad.cpu.vecmath import exp_nonpositive, log
 from nopad.ops.beam.cpu import endings, lightest, reading, shortlist, slots, words
 from nopad.ops.beam.cpu.slots import (
@@ -45,13 +45,14 @@ from nopad.ops.beam.cpu.slots import (
     Pruning,
 )
 from nopad.ops.beam.cpu.words import NONE, Scorer, extended_hash, reads_text
-from nopad.ops.rows.cpu.softmax import SCALE, SHIFT, fill_norms
+from nopad.ops.rows.cpu.softmax import SCALE, SHIFT, fill_norms, largest
 from nopad.tensors.arrays import HostArray
 
 # The rows of `Beam.stays`. The CEILING at a rank is the most score and earnings from there down.
 _BLANK, _LABEL, _ARRIVING, _CEILING = range(4)
 _NANOSECONDS_PER_STRETCH = 1e5
 _ROUNDING = 1e-12
+_LOST_IN_ROUNDING = -37  # 1 plus its exponential is 1
 
 
 class Search(NamedTuple):
@@ -117,12 +118,32 @@ def _consume_stretch(beam: Beam, search: Search, logits: HostArray) -> None:
             beam.scores[0, TOTAL] = np.nan
             return
         frame = _Frame(logits[at], shift, log_scale, min(search.pruning.label_floor, log_scale))
+        if _passes_in_silence(beam, frame, search.blank):
+            continue
         _score_stays(beam, frame, search.blank)
         if words.is_closed(search.scorer) and frame.floor > -np.inf:
             endings.revive(beam, search.scorer, logits[at, search.blank] - shift + log_scale)
         if search.marks_lightest:
             lightest.choose_marks(beam, search.scorer.spellings, search.pruning.margin)
         _adopt(beam, search, frame, _gather_candidates(beam, search, frame))
+
+
+@inline
+def _passes_in_silence(beam: Beam, frame: _Frame, blank: int) -> bool:
+    """If all paths are in a blank and can only stay there, add its score: no rank or mark moves."""
+    members, scores, logits = beam.members[: beam.counts[SIZE]], beam.scores, frame.logits
+    if frame.floor == -np.inf or logits[blank] < frame.shift:
+        return False
+    for rank in range(len(members)):
+        if scores[members[rank], IN_LABEL] > -np.inf:
+            return False
+    if _normalised(frame, max(largest(logits[:blank]), largest(logits[blank + 1 :]))) > -np.inf:
+        return False
+    for rank in range(len(members)):
+        scores[members[rank], TOTAL] += _emission(frame, blank)
+        scores[members[rank], IN_BLANK] = scores[members[rank], TOTAL]
+    beam.counts[FRAMES] += 1
+    return True
 
 
 @inline
@@ -138,8 +159,11 @@ def _normalised(frame: _Frame, logit: float) -> float:
 
 @traced
 def _log_sum(a: Vector, b: Vector) -> Vector:
-    top = maximum(a, b)
-    return where(top > -np.inf, top + log(exp_nonpositive(minimum(a, b) - top) + 1), top)
+    top, gap = maximum(a, b), -abs(a - b)
+    total = Variable(top)
+    with when(any_lane(gap > _LOST_IN_ROUNDING)):
+        total.value = where(top > -np.inf, top + log(exp_nonpositive(gap) + 1), top)
+    return total.value
 
 
 @inline
