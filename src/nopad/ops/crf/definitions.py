@@ -53,7 +53,7 @@ LOSS = Operator(
     fake=_fake_loss,
     gradient=Gradient(
         # The losses are copied, so that the caller may scale them in place.
-        lambda inputs, output: (output[0].detach().clone(), *output[1:], *inputs[1:6]),
+        lambda inputs, output: (output[0].clone(), *output[1:], *inputs[1:6]),
         lambda saved, needs, d_losses: _LOSS_BACKWARD(d_losses, *saved, needs[1]),
     ),
     offsets=_offsets("crf_loss") | {"tag_offsets": Cuts("tags", "crf_loss", "tags.offsets")},
