@@ -67,7 +67,7 @@ def test_a_pattern_is_fetched_once_and_its_edits_are_seen(dtype, device, monkeyp
 
     assert multiply()[0].count("fetch") == 2
     with monkeypatch.context() as patch:
-        patch.delattr("nopad.tensors.sparse.csr.first_outside")  # which any check of a pattern calls
+        patch.delattr("nopad.tensors.sparse.csr.first_outside")  # any check of a pattern calls it
         patch.delattr("nopad.ops.dot.gpu.operators.device_copy")
         assert multiply()[0] == ["_local_scalar_dense"]
     matrix.col_indices().data[1] = 1

@@ -244,6 +244,20 @@ FORMATS = {"full": FLOAT, "bfloat16": BFLOAT16, "int8": INT8}
 """By the names that `precision=` takes."""
 
 
+def check_quantisable(op: str, name: str, weight: HostArray, most_columns: int) -> None:
+    if not (fits := abs(weight) <= np.finfo(np.float32).max).all():
+        place = np.argwhere(~fits)[0].tolist()
+        raise ValueError(
+            f"{op}: {name}{place} is {weight[*place]}, but with precision='int8' every weight "
+            "must be a finite float32. Check the training."
+        )
+    if weight.ndim == 2 and weight.shape[1] > most_columns:
+        raise ValueError(
+            f"{op}: {name} has {weight.shape[1]} columns, but precision='int8' sums at most "
+            f"{most_columns} exactly. Use another precision."
+        )
+
+
 @traced
 def _round_column(values: Any, pair_sum: Any, out: Any) -> None:
     INT8.encode_column(values, pair_sum, out)

@@ -92,6 +92,13 @@ def whole_panels(size: int, like: HostArray) -> int:
     return (size + width - 1) & -width
 
 
+@inline
+def row_stride(width: int, itemsize: int) -> int:
+    """Round up to an odd number of cache lines, so that the rows of a tile share no cache set."""
+    line = target.CACHE_LINE_BYTES // itemsize
+    return (width + line - 1) & -line | line
+
+
 def _from(array: Buffer, at: Any) -> Buffer:
     """`array[at:]`, as an opaque address: LLVM would take the sum apart, and spill the parts."""
     return Buffer.at_address(array.address + at * array.itemsize, array.dtype, [array.size - at])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nopad.tensors.arrays import Array, to_host
 from nopad.tensors.shape import Shape
-from nopad.torch_bridge.transfers import to_device
+from nopad.torch_bridge.transfers import current_stream, to_device
 
 _T = TypeVar("_T")
 
@@ -33,10 +33,6 @@ def _make(shape: Shape, function: Callable[..., Any], _stream: Any, *args: Any) 
     # A tensor made under inference_mode could not be saved for a later backward pass.
     with torch.inference_mode(False):
         return function(shape, *args)
-
-
-def current_stream(device: torch.device) -> Any:
-    return torch.cuda.current_stream(device) if device.type == "cuda" else None
 
 
 def device_offsets(shape: Shape, device: torch.device) -> Tensor:

@@ -12,6 +12,7 @@ import math
 from typing import Any, NamedTuple
 
 from nopad.cpu.compiler.tracing import Buffer, traced
+from nopad.cpu.gemm import row_stride
 from nopad.cpu.jit import inline, subroutine
 from nopad.cpu.runtime.call import Call, allocate, entry, flush_denormals
 from nopad.cpu.runtime.crew import phase
@@ -25,7 +26,6 @@ from nopad.ops.linear.cpu.products import (
     Plan,
     block_of,
     nanoseconds_for,
-    odd_lines,
     plain,
     plan_for,
     product,
@@ -81,7 +81,7 @@ def run_layers(
     # An odd number of parts spreads the rows over the cache. The keys' view needs a spare row.
     qkv = allocate(call, (rows + 1, (layers.qkv.bias.shape[1] + size - 1) // size | 1, size), x)
     units = max(layers.widen.bias.shape[1], x.shape[1])
-    hidden = allocate(call, (len(plan.left), plan.height, odd_lines(units)), x)
+    hidden = allocate(call, (len(plan.left), plan.height, row_stride(units, 4)), x)
     work = _Work(x, offsets, positions, qkv, hidden, allocate(call, (layers.heads, 2, rows), x))
     problem = _problem(layers, work, 0)
     attention = _Attention(running_costs(call, problem), new_buffers(team, problem, BUFFERS))

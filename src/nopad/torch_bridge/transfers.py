@@ -80,6 +80,10 @@ def is_on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu and not tensor.device.index  # the tests' pretend device is "cpu:1"
 
 
+def current_stream(device: torch.device) -> Any:
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor.to(device)`. An upload of integers does not wait for the work that is queued."""
     if tensor.device == device:

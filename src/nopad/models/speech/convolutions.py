@@ -11,13 +11,12 @@ import numpy as np
 
 from nopad.cpu.compiler.tracing import traced
 from nopad.cpu.formats import FLOAT, format_of, room_for
-from nopad.cpu.gemm import Rows, leading, multiply
+from nopad.cpu.gemm import Rows, leading, multiply, row_stride
 from nopad.cpu.jit import inline, serial
 from nopad.cpu.packing import copy
 from nopad.cpu.runtime.call import Call, allocate, entry, flush_denormals
 from nopad.cpu.runtime.scheduler import Task, poll, run, team_for
 from nopad.cpu.simd import flat, fma, lanes, load, store
-from nopad.ops.linear.cpu.products import odd_lines
 from nopad.ops.linear.cpu.rows import Norm, activate, encode, normalise
 from nopad.ops.linear.cpu.weights import Matrix, one_of
 from nopad.tensors.arrays import HostArray
@@ -75,7 +74,7 @@ def extract(
         taps = max(taps, net.taps[layer])
     team = team_for(call, len(out) * _nanoseconds_per_frame(net))
     opening = (_BLOCK_ROWS - 1) * net.strides[1] + net.taps[1]
-    room = odd_lines(room_for(taps * width, net.panels))
+    room = row_stride(room_for(taps * width, net.panels), 4)
     scratch = _Scratch(
         allocate(call, (team.size, opening * width), out),
         allocate(call, (team.size, 2, _rows_for(net, 1, TASK_FRAMES) * width), out),

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nopad.cpu.formats import FORMATS, INT8
+from nopad.cpu.formats import FORMATS, INT8, check_quantisable
 from nopad.gpu.routing import on_gpu
 from nopad.ops.rnn.api import check_call, check_cells, run_layers
 from nopad.ops.rnn.cpu.stack import Stack, Widened
@@ -70,7 +70,8 @@ class FrozenRNN:
         self._weights = {name: _own_copy(name, weight) for name, weight in weights.items()}
         self._network = describe(op, parsed, self._weights)
         if precision == "int8":
-            _check_quantisable(self._weights)
+            for name, weight in self._weights.items():
+                check_quantisable(op, name, weight, INT8.MOST_DEPTH)
         self._ordered = [self._weights[name] for name in self._network.shapes()]
         self._dtype = self._weights["weight_hh_l0"].dtype
         self._stacks: dict[Any, Stack] = {}
@@ -191,20 +192,6 @@ class FrozenRNN:
         shown = {name: getattr(network, name) for name in sizes if getattr(network, name)}
         settings = (f"{name}={value!r}" for name, value in (shown | self._changed()).items())
         return f"FrozenRNN({network.options.mode!r}, {', '.join(settings)})"
-
-
-def _check_quantisable(weights: Mapping[str, HostArray]) -> None:
-    for name, weight in weights.items():
-        if (bad := np.argwhere(~(abs(weight) <= np.finfo(np.float32).max))).size:
-            raise ValueError(
-                f"FrozenRNN: {name}{bad[0].tolist()} is {weight[*bad[0]]}, but with "
-                "precision='int8' every weight must be a finite float32. Check the training."
-            )
-        if weight.ndim == 2 and weight.shape[1] > INT8.MOST_DEPTH:
-            raise ValueError(
-                f"FrozenRNN: {name} has {weight.shape[1]} columns, but precision='int8' sums at "
-                f"most {INT8.MOST_DEPTH} exactly. Use another precision."
-            )
 
 
 def _own_copy(name: str, weight: Array) -> HostArray:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nopad.tensors.sparse.csr import Csr, checked_csr
+from nopad.torch_bridge.transfers import current_stream
 
 _MOST_KEPT = 16
 
@@ -27,7 +28,7 @@ _kept: list[_Kept] = []
 
 def checked_once(op: str, name: str, csr: Any) -> Csr:
     """`checked_csr`, for a matrix whose three parts are on a device."""
-    storage, stream = csr.indices.untyped_storage(), _stream(csr.indices.device)
+    storage, stream = csr.indices.untyped_storage(), current_stream(csr.indices.device)
     _kept[:] = [kept for kept in _kept[-_MOST_KEPT:] if kept.owner() is not None]
     for kept in reversed(tuple(_kept)):
         if kept.owner() is storage and kept.stream == stream and _holds(kept, csr):
@@ -49,7 +50,7 @@ def on_device(indptr: Tensor, indices: Tensor, shape: Any, device: Any) -> tuple
         if (
             [(part.ctypes.data, part.shape, part.itemsize) for part in kept.host[:2]] == places
             and (kept.host.T if kept.host.by_column else kept.host).shape == shape
-            and (kept.indices.device, kept.stream) == (device, _stream(device))
+            and (kept.indices.device, kept.stream) == (device, current_stream(device))
         ):
             return kept.indptr, kept.indices
     return ()
@@ -62,7 +63,3 @@ def _holds(kept: _Kept, csr: Any) -> bool:
         and shapes == [kept.indptr.shape, kept.indices.shape, kept.indices.shape]
         and bool((kept.indptr == csr.indptr).all() & (kept.indices == csr.indices).all())
     )
-
-
-def _stream(device: torch.device) -> Any:
-    return torch.cuda.current_stream(device) if device.type == "cuda" else None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nopad.cpu.formats import room_for
-from nopad.cpu.gemm import PANEL_VECTORS, Columns, Rows, multiply
+from nopad.cpu.gemm import PANEL_VECTORS, Columns, Rows, multiply, row_stride
 from nopad.cpu.jit import inline, routine
 from nopad.cpu.runtime.call import allocate
 from nopad.cpu.runtime.crew import Crew, new_boards, phase
@@ -66,12 +66,6 @@ def nanoseconds_for(rows: int, stack: Matrix) -> float:
 
 
 @inline
-def odd_lines(count: int) -> int:
-    """A distance between rows of words or floats, at which those of a tile share no cache set."""
-    return (count + 15) & -16 | 16
-
-
-@inline
 def plan_for(team: Team, rows: int, depth: int, like: Matrix) -> Plan:
     """For at least one row, and products that are at most `depth` deep."""
     call, tasks, crew, height = team.call, team.size, team.size, rows
@@ -79,7 +73,7 @@ def plan_for(team: Team, rows: int, depth: int, like: Matrix) -> Plan:
         tasks, crew = team.size * ((rows - 1) // (team.size * BLOCK_ROWS) + 1), 1
         height = (rows - 1) // tasks + 1
     depth = (depth + MIXED - 1) & -MIXED
-    stride = odd_lines(room_for(depth, like.panels) or depth)
+    stride = row_stride(room_for(depth, like.panels) or depth, 4)
     left = allocate(call, (team.size // crew, height, stride), like.panels)
     spare = allocate(call, (team.size, depth), like.bias)
     places = allocate(call, (team.size, 3, height + 8), np.int64)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nopad.cpu.compiler.tracing import traced
-from nopad.cpu.formats import FLOAT, INT8, Format, feature_octaves
+from nopad.cpu.formats import FLOAT, INT8, Format, check_quantisable, feature_octaves
 from nopad.cpu.gemm import padded, panel_width
 from nopad.cpu.jit import serial
 from nopad.cpu.runtime import memory
@@ -45,27 +45,13 @@ def rounded(op: str, name: str, weight: HostArray, bias: HostArray | None, form:
     """`weight` is contiguous, and float32 unless the format is plain floats."""
     (units, depth), factors = weight.shape, np.empty(0, weight.dtype)
     if form is INT8:
-        _check_quantisable(op, name, weight)
+        check_quantisable(op, name, weight, INT8.MOST_DEPTH & -MIXED)
         factors = _factors_for(weight)
         mixed = np.empty((units, len(factors)), np.float32)
         _mix_rows(weight, 1 / (MIXED * factors), mixed)
         weight = mixed
     bias = np.zeros(units, weight.dtype) if bias is None else bias
     return Rounded(form.encode_weights(weight), bias, factors, depth)
-
-
-def _check_quantisable(op: str, name: str, weight: HostArray) -> None:
-    if not np.isfinite(weight).all():
-        place = np.argwhere(~np.isfinite(weight))[0].tolist()
-        raise ValueError(
-            f"{op}: {name}{place} is {weight[*place]}, but with precision='int8' every weight "
-            "must be a finite float32. Check the training."
-        )
-    if weight.shape[1] > (most := INT8.MOST_DEPTH & -MIXED):
-        raise ValueError(
-            f"{op}: {name} has {weight.shape[1]} columns, but precision='int8' sums at most {most} "
-            "exactly. Use another precision."
-        )
 
 
 def _factors_for(weight: HostArray) -> HostArray:

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from nopad.cpu.formats import room_for
-from nopad.cpu.gemm import Columns, Rows
+from nopad.cpu.gemm import Columns, Rows, row_stride
 from nopad.cpu.jit import call_routine, inline
 from nopad.cpu.runtime.call import Call, allocate, allocate_zeros
 from nopad.cpu.runtime.crew import NO_PART, first_part, next_part
 from nopad.cpu.runtime.scheduler import Task, poll, run
 from nopad.cpu.simd import flat
 from nopad.ops.rnn.cpu.forward import Batch, Engine
-from nopad.ops.rnn.cpu.layout import GRU_RESET_AFTER, LSTM_PROJECTED, Layout, Span, row_stride
+from nopad.ops.rnn.cpu.layout import GRU_RESET_AFTER, LSTM_PROJECTED, Layout, Span
 from nopad.ops.rnn.cpu.operands import product
 from nopad.ops.rnn.cpu.plan import Plan, make_plan
 from nopad.ops.rnn.cpu.pointwise import Step

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nopad.cpu.formats import room_for
-from nopad.cpu.gemm import Columns, Rows
+from nopad.cpu.gemm import Columns, Rows, row_stride
 from nopad.cpu.jit import call_routine, inline, routine, subroutine
 from nopad.cpu.packing import clear
 from nopad.cpu.runtime.call import Call, allocate, flush_denormals
 from nopad.cpu.runtime.crew import NO_PART, Crew, first_part, next_part
 from nopad.cpu.runtime.scheduler import Task, part_of, poll, run
 from nopad.cpu.simd import flat, lanes, load, store
-from nopad.ops.rnn.cpu.layout import GRU_RESET_AFTER, GRU_RESET_BEFORE, Layout, Span, row_stride
+from nopad.ops.rnn.cpu.layout import GRU_RESET_AFTER, GRU_RESET_BEFORE, Layout, Span
 from nopad.ops.rnn.cpu.plan import Costs, Plan, make_plan
 from nopad.ops.rnn.cpu.pointwise import Step
 from nopad.ops.rnn.cpu.rounding import Left, left_of, of_direction, product, words_of

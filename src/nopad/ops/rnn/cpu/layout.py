@@ -15,9 +15,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from nopad.cpu.compiler import target
-from nopad.cpu.gemm import padded
-from nopad.cpu.jit import inline
+from nopad.cpu.gemm import padded, row_stride
 from nopad.ops.rnn.options import ACTIVATIONS
 from nopad.ops.rnn.shapes import Network
 
@@ -92,13 +90,6 @@ def layout_of(layer: Network, dtype: str) -> Layout:
         cell_clip=options.cell_clip or (-math.inf, math.inf),
         proj_clip=options.proj_clip or (-math.inf, math.inf),
     )
-
-
-@inline
-def row_stride(width: int, itemsize: int) -> int:
-    """Round up to an odd number of cache lines, so that the rows of a tile share no cache set."""
-    line = target.CACHE_LINE_BYTES // itemsize
-    return (width + line - 1) & -line | line
 
 
 def tape_width(layout: Layout, itemsize: int) -> int:

@@ -6,14 +6,14 @@ import numpy as np
 
 from nopad.cpu.compiler.tracing import traced
 from nopad.cpu.formats import FLOAT, format_of, room_for
-from nopad.cpu.gemm import PANEL_VECTORS, Rows, leading, whole_panels
+from nopad.cpu.gemm import PANEL_VECTORS, Rows, leading, row_stride, whole_panels
 from nopad.cpu.jit import inline
 from nopad.cpu.packing import clear, copy, pack, transpose_square
 from nopad.cpu.runtime.call import Call, allocate, allocate_zeros
 from nopad.cpu.runtime.scheduler import Task, part_of, poll, run, span, task_count, team_for
 from nopad.cpu.simd import flat, lanes, load, prefetch, splat, store
 from nopad.ops.rnn.cpu import operands
-from nopad.ops.rnn.cpu.layout import Layout, row_stride
+from nopad.ops.rnn.cpu.layout import Layout
 from nopad.ops.rows.cpu.indices import row_starts
 from nopad.tensors.arrays import HostArray
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nopad.gpu.launch import current_stream, launch
+from nopad.gpu.launch import launch
 from nopad.ops.rnn.gpu import cell_gradients, cells
 from nopad.ops.rnn.gpu.layout import second_operand, tape_width
 from nopad.ops.rnn.gpu.plan import plan_of
@@ -22,6 +22,7 @@ from nopad.ops.rnn.portable import with_zeros
 from nopad.ops.rnn.shapes import Network
 from nopad.tensors.offsets import from_lengths
 from nopad.tensors.shape import Shape
+from nopad.torch_bridge.transfers import current_stream
 
 
 class _Layer:
