@@ -14,7 +14,18 @@ import numpy as np
 from nopad.cpu.compiler.tracing import Variable, traced, when
 from nopad.cpu.jit import inline, routine, subroutine
 from nopad.cpu.runtime.scheduler import poll
-from nopad.cpu.simd import Vector, any_lane, lanes, load, max_lanes, maximum, store, where
+from nopad.cpu.simd import (
+    Vector,
+    any_lane,
+    lanes,
+    load,
+    load_as,
+    lowest_bit,
+    mask_bits,
+    maximum,
+    store,
+    where,
+)
 from nopad.cpu.vecmath import exp_nonpositive, log
 from nopad.ops.beam.cpu import endings, lightest, reading, shortlist, slots, words
 from nopad.ops.beam.cpu.slots import (
@@ -51,6 +62,7 @@ from nopad.tensors.arrays import HostArray
 # The rows of `Beam.stays`. The CEILING at a rank is the most score and earnings from there down.
 _BLANK, _LABEL, _ARRIVING, _CEILING = range(4)
 _NANOSECONDS_PER_STRETCH = 1e5
+_LABELS_AT_ONCE = 32
 _ROUNDING = 1e-12
 _LOST_IN_ROUNDING = -37  # 1 plus its exponential is 1
 
@@ -225,17 +237,28 @@ def _gather_candidates(beam: Beam, search: Search, frame: _Frame) -> int:
         count += not slots.rank_of(beam, slot) < bar
     bar = max(bar, max(worst if is_full else -np.inf, best - search.pruning.margin))
     least, last = _least_tried(beam, search, frame)
-    for first in range(0, len(logits), lanes(logits)):
-        peak = max_lanes(load(logits, first, len(logits) - first, -np.inf))
-        top = _normalised(frame, peak)
-        if top > -np.inf and (
-            _is_tried(peak, first, least, last) if is_text else ceiling + top > bar
-        ):
-            for label in range(first, min(first + lanes(logits), len(logits))):
-                if _is_tried(logits[label], label, least, last):
-                    step = label, _emission(frame, label)
-                    count, bar = _try_label(beam, search, step, count, bar)
+    for first in range(0, len(logits), _LABELS_AT_ONCE):
+        # What a label earns as text is known only once it is read, so the bar rules out none.
+        bits = _contenders(frame, first, least, np.inf if is_text else ceiling, bar)
+        while bits:
+            label, bits = first + lowest_bit(bits), bits & bits - 1
+            if _is_tried(logits[label], label, least, last):
+                count, bar = _try_label(beam, search, (label, _emission(frame, label)), count, bar)
     return count
+
+
+@inline
+def _contenders(frame: _Frame, first: int, least: float, ceiling: float, bar: float) -> int:
+    """A bit for each of some labels that is not pruned, and would lift `ceiling` over `bar`."""
+    logits, bits = frame.logits[first : first + _LABELS_AT_ONCE], 0
+    peak = largest(logits)
+    if peak >= least and ceiling + _normalised(frame, peak) > bar:
+        for at in range(0, len(logits), lanes(np.float64)):
+            some = load_as(np.float64, logits, at, len(logits) - at, -np.inf)
+            emissions = some - frame.shift + frame.log_scale
+            is_open = (some >= least) & (emissions >= frame.floor) & (ceiling + emissions > bar)
+            bits |= mask_bits(is_open) << at
+    return bits
 
 
 @inline
