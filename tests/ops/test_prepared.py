@@ -11,6 +11,7 @@ import nopad
 import nopad.nn
 from nopad import Ragged
 from nopad.ops import prepared
+from nopad.ops.rnn.api import recur
 from nopad.ops.sequence import api as sequence
 from nopad.tensors import levels
 
@@ -127,6 +128,19 @@ def test_a_weight_that_hides_a_parameter_is_the_one_in_use():
     table = nopad.nn.Embedding(3, 2)
     vars(table)["weight"] = torch.ones(3, 2)
     assert table(torch.tensor([1])).tolist() == [[1, 1]]
+    hidden = {"weight": property(lambda _: torch.zeros(3, 2))}
+    table = nopad.nn.Embedding(3, 2)
+    table.__class__ = type("Hidden", (nopad.nn.Embedding,), hidden)
+    assert table(torch.tensor([1])).tolist() == [[0, 0]]
+
+
+def test_weights_in_another_order_keep_their_roles_after_a_call_that_tied_them(rng):
+    shapes = {"weight_ih_l0": (6, 3), "weight_hh_l0": (6, 2), "bias_hh_l0": 6, "bias_ih_l0": 6}
+    weights = {name: rng.standard_normal(shape) for name, shape in shapes.items()}
+    x = _batch(np.asarray, [4], 3, dtype="float64")
+    recur("gru", "gru", x, None, weights | {"bias_ih_l0": weights["bias_hh_l0"]})
+    found = recur("gru", "gru", x, None, weights)[0]
+    np.testing.assert_array_equal(found.values, nopad.FrozenRNN("gru", weights)(x)[0].values)
 
 
 def test_kinds_do_not_pile_up():

@@ -36,7 +36,7 @@ class Embedding(Layer, torch.nn.Embedding):
 
     def forward(self, input: Batch) -> Batch:
         # Only torch can keep a nested tensor's ragged axis, or be the root of an fx trace.
-        table, frozen_row = self._weight("weight"), self.padding_idx
+        table, frozen_row = self.weight, self.padding_idx
         is_theirs = not isinstance(input, Ragged) and (
             isinstance(input, Proxy) or getattr(input, "is_nested", False)
         )

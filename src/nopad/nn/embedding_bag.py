@@ -52,7 +52,7 @@ class EmbeddingBag(Layer, torch.nn.EmbeddingBag):
             )
         if self.scale_grad_by_freq and self.mode == "max":
             raise ValueError(f"{_OP}: scale_grad_by_freq needs mode='sum' or 'mean', not 'max'.")
-        table = self._weight("weight")
+        table = self.weight
         if self.max_norm is not None:
             table = with_max_norm(table, input, self.max_norm, self.norm_type, "embedding_bag")
         options = self.padding_idx, self.sparse, self.scale_grad_by_freq

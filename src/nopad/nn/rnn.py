@@ -39,7 +39,6 @@ class _Recurrent(Layer, torch.nn.RNNBase, Generic[_State]):
             if parsed.peepholes and name.startswith("weight_hh"):
                 self._add_peephole(name.replace("_hh", "_peephole"), getattr(self, name))
         network = describe(type(self).__name__, parsed, self._weights())
-        self._weight_names = list(network.shapes())
         if network.inputs != self.input_size:
             raise ValueError(
                 f"{type(self).__name__}: with preprojected=True, input_size must be directions * "
@@ -95,7 +94,7 @@ class _Recurrent(Layer, torch.nn.RNNBase, Generic[_State]):
 
     def _weights(self) -> dict[str, Tensor]:
         # Looked up on each call, so that pruning, parametrisations and weight dropout are seen.
-        return {name: self._weight(name) for name in self._weight_names}
+        return {name: getattr(self, name) for name in self._weight_names}
 
     def forward(self, input: _Input, hx: _State | None = None) -> tuple[_Input, _State]:
         """Run a `Ragged`, a `PackedSequence` or a dense tensor. The output is of the same kind."""

@@ -169,11 +169,6 @@ def detach_flat_weights(module: Any) -> None:
 class OpenModule(torch.nn.Module):
     """A module with a way into the private parts of calling and moving one."""
 
-    def _weight(self, name: str) -> Any:
-        """`getattr`, without the failed look-up that takes most of its time for a parameter."""
-        is_plain = name in self._parameters and name not in self.__dict__
-        return self._parameters[name] if is_plain else getattr(self, name)
-
     def _has_backward_hooks(self) -> bool:
         own = self._backward_hooks or self._backward_pre_hooks
         return bool(own or _GLOBAL_HOOKS or _GLOBAL_PRE_HOOKS)

@@ -53,29 +53,32 @@ def run(
     """
     check_cells(op, options, with_cells)
     given = x, *split_state(op, options.mode, state), *weights.values()
-    network, arrays = _check((op, options, *weights), *given, may_lend=not dropout)
+    (network, order), arrays = _check((op, options, *weights), *given, may_lend=not dropout)
     values, h, c, *floats, batch = arrays
+    floats = [floats[at] for at in order]
     if HAS_BFLOAT16 and _is_under_autocast(x.values):
-        network = Network(*network[:-1], True)
+        network = network._replace(in_bfloat16=True)
 
-    results = run_layers(network, values, batch, h, c, floats, dropout, with_cells)
-    if values is not x.values and batch is x:
-        results = tuple([in_dtype_of(result, x.values) for result in results])
-    elif values is not x.values:
-        results = bridge.eager.to_tensors(results)
-    y, cells, h, c = results
+    if type(batch) is Shape:  # the arrays are lent
+        results = _run_in_turn(values, network, batch, h, c, floats, 0, with_cells, _run_on_host)
+        y, cells, h, c = results if values is x.values else bridge.eager.to_tensors(results)
+    else:
+        y, cells, h, c = results = run_layers(network, values, x, h, c, floats, dropout, with_cells)
+        if values is not x.values:
+            y, cells, h, c = [in_dtype_of(result, x.values) for result in results]
     state = (h, c) if options.mode == "lstm" else h
     return with_result(x, y), with_result(x, cells) if with_cells else None, state
 
 
 @once_per_kind
-def _check(settings: Any, x: Ragged, h: Any, c: Any, *weights: Any) -> tuple[Network, list[Any]]:
+def _check(settings: Any, x: Ragged, h: Any, c: Any, *weights: Any) -> tuple[Any, list[Any]]:
+    """Find the network, and the order in which back ends take these weights."""
     op, options, *names = settings
     check_ragged(op, "x", x)
     floats = as_floats(op, x=x.values, h=h, c=c, **dict(zip(names, weights, strict=True)))
-    network = describe(op, options, named := dict(zip(names, floats[3:], strict=True)))
+    network = describe(op, options, dict(zip(names, floats[3:], strict=True)))
     check_call(op, network, floats[0], count_sequences(x), *floats[1:3])
-    return network, [*floats[:3], *[named[name] for name in network.shapes()], x]
+    return (network, [names.index(name) for name in network.shapes()]), [*floats, x]
 
 
 def _is_under_autocast(x: Array) -> bool:
@@ -104,7 +107,7 @@ def run_layers(
 def _run_in_turn(
     values: Any,
     network: Network,
-    batch: Ragged,
+    batch: Any,
     h: Any,
     c: Any,
     weights: list[Any],
@@ -158,9 +161,14 @@ def _run_on_gpu(
 def _run_layer(
     x: Any, batch: Ragged, state: list[Any], weights: list[Any], with_cells: bool, layer: Network
 ) -> tuple[Any, ...]:
-    if type(batch) is Shape:  # the arrays are lent
-        return LAYER.cpu(x, batch, *state, weights, with_cells, False, layer)[:4]
-    return LAYER(x, batch, *state, weights, with_cells, may_train(x, *state, *weights), layer)[:4]
+    taped = may_train(x, *state, *weights)
+    return LAYER(x, batch, *state, weights, with_cells, taped, layer)[:4]
+
+
+def _run_on_host(
+    x: Any, shape: Shape, state: list[Any], weights: list[Any], with_cells: bool, layer: Network
+) -> tuple[Any, ...]:
+    return LAYER.cpu(x, shape, *state, weights, with_cells, False, layer)[:4]
 
 
 def check_cells(op: str, options: Options, with_cells: bool) -> None:
