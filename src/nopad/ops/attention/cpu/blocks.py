@@ -27,7 +27,7 @@ CHUNK = 256  # queries that share one copy of a block of keys
 SCORE_ROW = TILE + 16  # an odd number of cache lines, so that a column fills no cache set
 STRIP = KEYS * SCORE_ROW  # after a block of scores, there is room for a number per diagonal
 NANOSECONDS_PER_MULTIPLY_ADD = 1 / 40
-ROWS_AHEAD = 8  # a head's rows lie too far apart for the processor to foresee the next
+_ROWS_AHEAD = 8
 _STAGGER = 336  # keeps the starts of a worker's buffers in different cache sets
 _SETUP_ROWS = 12  # copying a row in and out costs as much as this many scores
 
@@ -125,6 +125,12 @@ def visible(problem: Problem, query: int, queries: int, key: int, end: int) -> B
     return Block(query, queries, first, end - first)
 
 
+@inline
+def look_ahead(x: HostArray, rows: int) -> int:
+    """How far to prefetch in a head's rows: to a later one or, if they are few, the next head."""
+    return x.shape[2] * (_ROWS_AHEAD * x.shape[1] if rows >= KEYS else 1)
+
+
 @routine
 def copy_in(
     x: HostArray, row: int, rows: int, head: int, factor: float, out: HostArray, room: int
@@ -138,7 +144,7 @@ def copy_in(
     for i in range(rows):
         at = ((row + i) * heads + head) * width
         for j in range(0, width, lanes(x)):
-            prefetch(x, at + ROWS_AHEAD * heads * width + j)
+            prefetch(x, at + look_ahead(x, rows) + j)
             part = load(x, at + j, width - j) * scale
             store(out, i * room + j, part)
             wild |= to_bits(part * part * 0)

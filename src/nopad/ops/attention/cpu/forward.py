@@ -12,7 +12,6 @@ from nopad.ops.attention.cpu.blocks import (
     CHUNK,
     KEYS,
     NANOSECONDS_PER_MULTIPLY_ADD,
-    ROWS_AHEAD,
     SCORE_ROW,
     TILE,
     Block,
@@ -21,6 +20,7 @@ from nopad.ops.attention.cpu.blocks import (
     dots,
     drop,
     hide,
+    look_ahead,
     mark_seen,
     plan,
     row_room,
@@ -115,7 +115,7 @@ def _attend_chunk(
         at = ((q_row + query + i) * heads + head) * out_width
         factor = splat(state[_FACTOR + i], out)
         for j in range(0, out_width, lanes(out)):
-            prefetch(out, at + ROWS_AHEAD * heads * out_width + j)
+            prefetch(out, at + look_ahead(out, count) + j)
             # A query that saw no key has no sums.
             mean = where(factor == 0, 0, load(sums, i * room + j) * factor)
             store(out, at + j, mean, out_width - j)
