@@ -67,6 +67,13 @@ def test_a_group_with_missing_parts_is_refused(load_bytes, group):
         load_bytes(safetensors.numpy.save(plain, {"nopad": manifest}))
 
 
+def test_a_shape_that_is_not_int64_is_refused(load_bytes):
+    manifest = json.dumps({"version": 1, "groups": {"x": {"kind": "row_sparse"}}})
+    plain = {"x.data": np.ones((1, 2)), "x.indices": np.array([0]), "x.shape": np.int32([3, 2])}
+    with pytest.raises(FormatError, match="not an int64 vector"):
+        load_bytes(safetensors.numpy.save(plain, {"nopad": manifest}))
+
+
 def _assert_whole_or_refused(path):
     good, whole, refusals = path.read_bytes(), contents(load(path)), 0
     with path.open("r+b", buffering=0) as file:

@@ -110,5 +110,7 @@ def _build(name: str, group: object, left: dict[str, HostArray]) -> Loaded:
             values, *lod = structures.pop_parts(what, left, names)
             return structures.ragged(what, values, lod)
         case {"kind": "csr" | "row_sparse" as kind}:
+            if (shape := left.get(f"{name}.shape")) is not None and shape.dtype != np.int64:
+                raise FormatError(f"the shape of {what} is not an int64 vector.")
             return structures.pop_sparse(what, kind, left, f"{name}.")
     raise FormatError(f"its manifest gives {what} no known kind.")

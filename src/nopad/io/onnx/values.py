@@ -84,7 +84,7 @@ class Values:
             value = self.evaluate(name)
         except NotConstant:
             return None
-        return value.ravel().tolist() if value.dtype.kind in "iu" else None
+        return value.ravel().tolist() if value.dtype.kind == "i" else None
 
     def evaluate_with(self, name: str, given: Mapping[str, HostArray]) -> HostArray:
         """A trial, of which nothing is kept."""

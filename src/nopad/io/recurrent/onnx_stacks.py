@@ -124,4 +124,6 @@ def _replaced(shape: Sequence[int | str], stand_ins: _StandIns) -> list[int | st
 
 def _is_far_in(bounds: str, values: Values) -> bool:
     """Whether a Slice may drop steps of a long input, which a small probe would not show."""
-    return any(2 < abs(it) < 2**31 - 1 for it in values.integers(bounds) or [])
+    with suppress(NotConstant):
+        return any(2 < abs(it) < 2**31 - 1 for it in values.evaluate(bounds).ravel().tolist())
+    return False
