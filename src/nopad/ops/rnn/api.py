@@ -9,7 +9,7 @@ from nopad.gpu.routing import on_gpu
 from nopad.ops.prepared import once_per_kind
 from nopad.ops.rnn.definitions import LAYER
 from nopad.ops.rnn.options import Options, parse_options
-from nopad.ops.rnn.shapes import Network, describe, layers_of, split_state
+from nopad.ops.rnn.shapes import Network, describe, layers_of, order_of, split_state
 from nopad.tensors.arrays import Array, is_torch, namespace
 from nopad.tensors.checks import as_floats, check_shape, in_dtype_of
 from nopad.tensors.ragged import Ragged, check_ragged, count_sequences, shape_of, with_result
@@ -78,7 +78,7 @@ def _check(settings: Any, x: Ragged, h: Any, c: Any, *weights: Any) -> tuple[Any
     floats = as_floats(op, x=x.values, h=h, c=c, **dict(zip(names, weights, strict=True)))
     network = describe(op, options, dict(zip(names, floats[3:], strict=True)))
     check_call(op, network, floats[0], count_sequences(x), *floats[1:3])
-    return (network, [names.index(name) for name in network.shapes()]), [*floats, x]
+    return (network, order_of(network, *names)), [*floats, x]
 
 
 def _is_under_autocast(x: Array) -> bool:

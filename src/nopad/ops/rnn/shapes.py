@@ -91,6 +91,12 @@ def layers_of(network: Network) -> list[tuple[Network, slice]]:
     return layers
 
 
+@remembered
+def order_of(network: Network, *names: str) -> list[int]:
+    """Where among `names` each weight is, in the order of `Network.shapes`."""
+    return [names.index(name) for name in network.shapes()]
+
+
 def describe(op: str, options: Options, weights: Mapping[str, Array]) -> Network:
     """Read the sizes off the weights, and check that every one of them fits."""
     shapes = [(name, weight.shape) for name, weight in weights.items() if weight is not None]

@@ -285,7 +285,7 @@ def _try_label(
 ) -> tuple[int, float]:
     """List the prefixes that beat `bar` with one more label. Return the new count and bar."""
     (label, emission), scorer, order = step, search.scorer, beam.order[0]
-    if emission == -np.inf or label == search.blank:
+    if label == search.blank:
         return count, bar
     lift = emission + words.most_added(scorer, label) if reads_text(scorer) else emission
     for rank in range(beam.counts[SIZE]):

@@ -34,7 +34,7 @@ def gather_along(a: HostArray, indices: HostArray, axis: int, mode: str = "raise
         out[...] = a[(slice(None),) * axis + (positions,)]
         return out
     copy, a = _gather_for(indices.dtype, a.dtype.alignment), a if is_dense else to_host(a)
-    sizes = math.prod(shape[:axis]) if axis else 1, size, indices.size, out.nbytes
+    sizes = math.prod(shape[:axis]), size, indices.size, out.nbytes
     if not copy(indices, a, out, sizes):
         copy(resolve(indices, size, mode), a, out, sizes)
     return out
