@@ -59,10 +59,6 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: (group_of(item) not in slow, item.path.name == "test_compiles.py"))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection would visit all that has been imported
-
-
 @pytest.fixture(autouse=True)
 def _seed_torch():
     if HAS_TORCH:
