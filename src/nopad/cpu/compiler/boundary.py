@@ -31,8 +31,6 @@ _OBJECT = ir.IntType(8).as_pointer()
 _WORD = ir.IntType(64)
 _ONE_ARGUMENT = 8  # METH_O
 
-_definitions: list[Any] = []  # a built-in function points to its own for good
-
 llvm.add_symbol("nopad_none", id(None))
 llvm.add_symbol("nopad_index_error", id(IndexError))
 
@@ -108,7 +106,9 @@ def _declare(symbol: str, callee: str, result: Kind, kinds: tuple[Kind, ...]) ->
 
 def as_builtin(address: int, bound: object = None) -> Callable[[Any], Any]:
     """What either of those wrote, as a function. A call through ctypes takes thrice as long."""
-    _definitions.append(definition := _Definition(b"kernel", address, _ONE_ARGUMENT))
+    definition = _Definition(b"kernel", address, _ONE_ARGUMENT)
+    # Never freed: the function points to it, and may outlive every module as Python shuts down.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))
     new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     return new(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.byref(definition), bound, None)
 
